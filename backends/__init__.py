@@ -1,0 +1,1 @@
+"""What a Program is turned into."""

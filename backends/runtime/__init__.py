@@ -1,0 +1,1 @@
+"""Support code for a compiled program. It needs torch, numpy and safetensors alone."""

@@ -1,0 +1,1 @@
+"""The command line, the front ends and the driver that runs the passes."""

@@ -1,0 +1,1 @@
+"""Hydra configs, composed and checked into typed dataclasses."""

@@ -1,0 +1,1 @@
+"""The language for models and strategies."""

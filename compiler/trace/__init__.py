@@ -1,0 +1,1 @@
+"""From an nn.Module on the meta device to the IR."""

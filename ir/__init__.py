@@ -1,0 +1,1 @@
+"""The intermediate representation: types, Graph, Program, Strategy, text form and verifier."""
