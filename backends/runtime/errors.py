@@ -1,0 +1,31 @@
+"""The error for a mistake in what the user gave, as opposed to a fault in the program."""
+
+
+class UsageError(Exception):
+    """The user's input is wrong. train.py prints it once and exits with status 2.
+
+    `at` is the place: a file, a flag or a setting's key.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        at: str | None = None,
+        note: str | None = None,
+        help: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.at = at
+        self.note = note
+        self.help = help
+
+    def __str__(self) -> str:
+        lines = [f"error: {self.message}"]
+        if self.at:
+            lines.append(f" --> {self.at}")
+        for label, text in (("note", self.note), ("help", self.help)):
+            if text:
+                lines.append(f"  = {label}: " + text.replace("\n", "\n          "))
+        return "\n".join(lines)
