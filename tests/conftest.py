@@ -1,0 +1,13 @@
+"""Set-up for every test: one thread, and no downloads."""
+
+import os
+
+# Ranks are forked from the test process. A thread pool does not survive a fork, and a child that
+# inherits a used one hangs in its first parallel region. These are read when torch is imported.
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    MKL_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+    HF_HUB_OFFLINE="1",
+)
