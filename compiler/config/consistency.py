@@ -1,0 +1,80 @@
+"""Settings that contradict each other, or that a chosen mode would ignore."""
+
+from shardwright.compiler.config.keys import default_of, either, value_of
+from shardwright.compiler.config.nodes import Node
+from shardwright.compiler.config.schema import Config
+from shardwright.ir.diagnostics import UserError
+
+MODEL_SOURCES = {
+    "model.hf": ("model.pretrained", "model.config"),
+    "model.spec": ("model.args", "model.weights"),
+    "model.module": ("model.weights",),
+}
+"""Each way to name a model, with the settings that go with it."""
+
+_MODES = {
+    "optimizer.betas": ("optimizer.name", ("adamw", "adam")),
+    "optimizer.eps": ("optimizer.name", ("adamw", "adam")),
+    "optimizer.momentum": ("optimizer.name", ("sgd",)),
+    "optimizer.decay_steps": ("optimizer.schedule", ("linear", "cosine", "wsd")),
+    "optimizer.min_lr": ("optimizer.schedule", ("linear", "cosine", "wsd")),
+}
+"""Settings that are read only while another key has one of some values."""
+
+_INSTEAD = {
+    ("model.args", "model.hf"): "change a Hugging Face model with `model.config`",
+    ("model.args", "model.module"): "give a module's arguments beside its `_target_`",
+    ("model.config", "model.spec"): "give the model's arguments in `model.args`",
+    ("model.config", "model.module"): "give a module's arguments beside its `_target_`",
+    ("model.weights", "model.hf"): "point `model.hf` at the folder that holds the weights",
+}
+
+
+def without_replaced_model(tree: Node, layer: Node, defaults: Node) -> Node:
+    """Drops the tree's model, and its settings, if `layer` names one in another way."""
+
+    def sources(node: Node) -> set[str]:
+        return {key for key in MODEL_SOURCES if (n := node.find(key)) and n.value is not None}
+
+    if named := sources(layer):
+        for source in sorted(sources(tree) - named):
+            for key in (source, *MODEL_SOURCES[source]):
+                tree = tree.replaced(key, defaults.find(key))
+    return tree
+
+
+def check_consistency(config: Config, tree: Node) -> None:
+    def changed(key: str) -> bool:
+        return value_of(config, key) != default_of(key)
+
+    def error(message: str, *keys: str, help: str) -> UserError:
+        places = [node.origin.at for key in keys if (node := tree.find(key)) and node.origin.at]
+        return UserError(message, at=places, key=keys[0], help=help)
+
+    sources = [key for key in MODEL_SOURCES if changed(key)]
+    if not sources:
+        help = "set one of `model.hf`, `model.spec` and `model.module`"
+        raise error("the config names no model", "model", help=help)
+    source, *others = sources
+    if others:
+        message = f"`{source}` and `{others[0]}` both name a model"
+        raise error(message, source, others[0], help="keep one of them")
+    for settings in MODEL_SOURCES.values():
+        for key in settings:
+            if changed(key) and key not in MODEL_SOURCES[source]:
+                help = _INSTEAD.get((key, source), "leave it out")
+                raise error(f"`{key}` has no effect with `{source}`", key, source, help=help)
+
+    for key, (mode, values) in _MODES.items():
+        if changed(key) and value_of(config, mode) not in values:
+            message = f"`{key}` has no effect with `{mode}={value_of(config, mode)}`"
+            help = f"set `{mode}` to {either(values)}, or remove the setting (`~{key}`)"
+            raise error(message, key, mode, help=help)
+
+    warmups = ("optimizer.warmup_steps", "optimizer.warmup_ratio")
+    if all(map(changed, warmups)):
+        raise error("the warm-up is set twice", *warmups, help="keep one of them")
+    lr, min_lr = config.optimizer.lr, config.optimizer.min_lr
+    if min_lr > lr:
+        message = f"`optimizer.min_lr` ({min_lr}) is above `optimizer.lr` ({lr})"
+        raise error(message, "optimizer.min_lr", "optimizer.lr", help="lower `optimizer.min_lr`")

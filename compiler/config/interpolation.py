@@ -1,0 +1,70 @@
+"""Resolves `${...}` with OmegaConf, one value at a time, so that a failure has a place."""
+
+import re
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from shardwright.compiler.config.keys import KEY_TYPES
+from shardwright.compiler.config.nodes import MISSING, Node, join
+from shardwright.ir.diagnostics import UserError, nearest
+
+
+def interpolate(tree: Node) -> Node:
+    _check_values(tree, "")
+    return _resolve(tree, OmegaConf.create(tree.plain()), "")
+
+
+def escape(data: Any) -> Any:
+    """Resolved data in a form that interpolation gives back unchanged."""
+    if isinstance(data, dict):
+        return {key: escape(item) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        return [escape(item) for item in data]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", data) if isinstance(data, str) else data
+
+
+def _check_values(node: Node, key: str) -> None:
+    """Finds the values for which OmegaConf would refuse the whole tree."""
+    for name, child in node.children():
+        _check_values(child, join(key, name))
+    if node.value == MISSING:
+        raise node.error(f"`{key}` has no value", key, help=f"add `{key}=...` to the command")
+    if not isinstance(node.value, dict | list | str | int | float | None):
+        raise node.error(f"`{key}` must be plain data, not a {type(node.value).__name__}", key)
+    if _is_interpolation(node):
+        try:
+            OmegaConf.create([node.value])
+        except OmegaConfBaseException:
+            help = "write ${section.key}; a literal ${ is written \\${"
+            raise node.error(f"the interpolation in `{key}` is malformed", key, help=help) from None
+
+
+def _resolve(node: Node, container: Any, key: str) -> Node:
+    children = {}
+    for name, child in node.children():
+        if _is_interpolation(child):
+            try:
+                value = container[name]
+                if OmegaConf.is_config(value):
+                    value = OmegaConf.to_container(value, resolve=True)
+            except (OmegaConfBaseException, RecursionError) as error:
+                raise _explain(error, child, join(key, name)) from None
+            child = Node.of(value, child.origin)
+        elif isinstance(child.value, dict | list):
+            child = _resolve(child, container[name], join(key, name))
+        children[name] = child
+    return Node(children if node.is_mapping else list(children.values()), node.origin)
+
+
+def _is_interpolation(node: Node) -> bool:
+    return isinstance(node.value, str) and "${" in node.value
+
+
+def _explain(error: Exception, node: Node, key: str) -> UserError:
+    reason = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2]
+    missing = re.search(r"Interpolation key '(.*)' not found", reason)
+    match = nearest(missing[1], KEY_TYPES) if missing else None
+    help = f"did you mean `${{{match}}}`?" if match else None
+    return node.error(f"cannot resolve `{key}`", key, note=reason.strip('"'), help=help)

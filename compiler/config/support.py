@@ -1,0 +1,72 @@
+"""Settings that the schema names but the compiler cannot honour yet. They are refused.
+
+To turn one on, take it out of the table and describe it in docs/config.md.
+"""
+
+from typing import Any
+
+from shardwright.compiler.config.keys import default_of, either, spell
+from shardwright.ir.diagnostics import Location, UserError
+
+DEFAULT_ONLY = (
+    "model.imports",
+    "model.task",
+    "model.freeze",
+    "model.lora",
+    "parallel.cp",
+    "parallel.ep",
+    "parallel.zero_group",
+    "parallel.sequence",
+    "parallel.chunks",
+    "parallel.auto",
+    "memory.budget",
+    "memory.host_budget",
+    "memory.offload.optimizer",
+    "memory.offload.params",
+    "memory.offload.activations",
+    "memory.offload.path",
+    "train.epochs",
+    "train.z_loss",
+    "train.balance_loss",
+    "data.dataset",
+    "data.pack",
+    "data.mask_documents",
+    "data.overlong",
+    "eval.path",
+    "eval.fraction",
+    "eval.every",
+    "eval.batches",
+    "checkpoint.every_minutes",
+    "checkpoint.keep_every",
+    "checkpoint.keep_best",
+    "checkpoint.load",
+    "checkpoint.init_from",
+    "debug.watch",
+    "debug.detect_nan",
+    "launch.slurm",
+    "backend.compile",
+)
+
+WORKING_VALUES: dict[str, tuple[Any, ...]] = {
+    "parallel.schedule": ("1f1b",),
+    "memory.recompute": ("none", "full"),
+    "train.precision": ("fp32",),
+    "train.on_nonfinite": ("skip", "stop"),
+    "optimizer.name": ("adamw", "adam", "sgd"),
+    **{key: (default_of(key),) for key in DEFAULT_ONLY},
+}
+"""The only values that work, for each key that does not work in full."""
+
+
+def refuse_unsupported(key: str, value: Any, at: Location | None) -> None:
+    """Raises a `UserError` at `at` if the compiler cannot honour `key` set to `value`."""
+    if key not in WORKING_VALUES or value in WORKING_VALUES[key]:
+        return
+    if key in DEFAULT_ONLY:
+        raise UserError(f"`{key}` is not supported yet", at=at, key=key, help="leave it out")
+    raise UserError(
+        f"`{key}={spell(value)}` is not supported yet",
+        at=at,
+        key=key,
+        help=f"use {either(WORKING_VALUES[key])}",
+    )

@@ -1,0 +1,151 @@
+"""Reads a YAML file into nodes, keeping the place of every key and value."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardwright.compiler.config.nodes import Node, Origin, Source, shown
+from shardwright.ir.diagnostics import Location, UserError
+
+_TAG = "tag:yaml.org,2002:"
+_INTEGER = re.compile(r"[-+]?\d+(_\d+)*$")
+_FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?(\d+(_\d+)*)?|\.\d+)([eE][-+]?\d+)?$")
+
+_SYNTAX_HINTS = {
+    "'\\t'": "indent with spaces, not tabs",
+    "alias": "put quotes around text that starts with *",
+    "mapping values are not allowed": "check the indentation, and that each key ends in `: `",
+    "escape": "use single quotes around text with backslashes",
+    "'{'": "inside { } or [ ], put quotes around an interpolation",
+}
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {shown(path)}: {error.strerror}") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        at = Location(shown(path), data.count(b"\n", 0, error.start) + 1)
+        raise UserError("the file is not UTF-8 text", at=at, help="save it as UTF-8") from None
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def parse(text: str, path: Path, source: Source = "file") -> Node:
+    """The file's settings, as a mapping."""
+    return _Reader(text, path, source).read()
+
+
+class _Reader:
+    def __init__(self, text: str, path: Path, source: Source) -> None:
+        self.text = text
+        self.lines = text.split("\n")
+        self.path = path
+        self.source = source
+        self.constructor = yaml.constructor.SafeConstructor()
+
+    def read(self) -> Node:
+        try:
+            documents = [
+                document
+                for document in yaml.compose_all(self.text, yaml.SafeLoader)
+                if document.tag != _TAG + "null"
+            ]
+            if not documents:
+                return Node({}, Origin(self.source, self.path.parent))
+            if len(documents) > 1:
+                raise UserError(
+                    "the file holds more than one YAML document",
+                    at=self.place(documents[1].start_mark),
+                    help="remove the `---` between them",
+                )
+            if not isinstance(documents[0], yaml.MappingNode):
+                raise UserError(
+                    "a config must be a mapping of keys to values",
+                    at=self.place(documents[0].start_mark),
+                    help="write lines such as `model: {spec: gpt}`",
+                )
+            return self.node(documents[0], None, ())
+        except yaml.MarkedYAMLError as error:
+            raise self.syntax_error(error) from None
+        except yaml.reader.ReaderError as error:
+            at = Location(shown(self.path), self.text.count("\n", 0, error.position) + 1)
+            message = f"invalid YAML: the control character U+{error.character:04X}"
+            raise UserError(message, at=at, help="remove it, and save the file as UTF-8") from None
+
+    def node(self, item: yaml.Node, key_at: Location | None, parents: tuple[Any, ...]) -> Node:
+        at = self.place(item.start_mark, item.end_mark)
+        if any(item is parent for parent in parents):
+            raise UserError("this value contains itself", at=at, help="remove the alias to it")
+        if not item.tag.startswith(_TAG) or item.tag.startswith(_TAG + "python"):
+            help = "to include another file, name it under `defaults:`"
+            raise UserError(f"the YAML tag `{item.tag}` is not supported", at=at, help=help)
+        if isinstance(item, yaml.ScalarNode):
+            origin = Origin(self.source, self.path.parent, at, key_at)
+            return Node(self.scalar(item), origin, item.value)
+        origin = Origin(self.source, self.path.parent, key_at or at, key_at)
+        if isinstance(item, yaml.MappingNode):
+            return Node(self.mapping(item, (*parents, item)), origin)
+        return Node([self.node(entry, None, (*parents, item)) for entry in item.value], origin)
+
+    def mapping(self, item: yaml.MappingNode, parents: tuple[Any, ...]) -> dict[Any, Node]:
+        inherited: dict[Any, Node] = {}
+        own: dict[Any, Node] = {}
+        for key, value in item.value:
+            at = self.place(key.start_mark, key.end_mark)
+            if not isinstance(key, yaml.ScalarNode):
+                raise UserError("a key must be a plain name", at=at)
+            child = self.node(value, at, parents)
+            if key.tag == _TAG + "merge":
+                for base in child.value if isinstance(child.value, list) else [child]:
+                    if not base.is_mapping:
+                        raise UserError("`<<` takes a mapping or a list of mappings", at=at)
+                    inherited = base.value | inherited
+                continue
+            name = int(key.value) if not key.style and _INTEGER.match(key.value) else key.value
+            if name in own:
+                first = own[name].origin.key_at or at
+                raise UserError(f"`{name}` is set twice", at=[first, at], help="keep one of them")
+            own[name] = child
+        return inherited | own
+
+    def scalar(self, item: yaml.ScalarNode) -> Any:
+        """Numbers as people mean them. YAML 1.1 has 3e-4 as text, 010 as 8 and 1:30 as 90."""
+        if item.style or self.text.startswith("!!str", item.start_mark.index):
+            return item.value
+        if _INTEGER.match(item.value):
+            return int(item.value)
+        if _FLOAT.match(item.value):
+            return float(item.value)
+        if item.tag == _TAG + "null":
+            return None
+        if item.tag == _TAG + "bool":
+            return self.constructor.bool_values.get(item.value.lower(), item.value)
+        return item.value
+
+    def place(self, start: Any, end: Any = None) -> Location:
+        width = end.column - start.column if end and end.line == start.line else 1
+        text = self.lines[min(start.line, len(self.lines) - 1)]
+        return Location(shown(self.path), start.line + 1, text, start.column + 1, width)
+
+    def syntax_error(self, error: yaml.MarkedYAMLError) -> UserError:
+        mark, opened = error.problem_mark, error.context_mark
+        assert mark is not None
+        note = None
+        if opened and (mark.index >= len(self.text.rstrip()) or "simple key" in str(error.context)):
+            mark = opened  # The parser gave up later than the mistake.
+        elif opened and opened.line != mark.line:
+            note = f"{error.context} that starts on line {opened.line + 1}"
+        cause = f"{error.context} {error.problem}"
+        hint = next((hint for sign, hint in _SYNTAX_HINTS.items() if sign in cause), None)
+        if "block" in str(error.context):
+            hint = hint or "line up the keys of one section in the same column"
+        return UserError(
+            f"invalid YAML: {error.problem}", at=self.place(mark), note=note, help=hint
+        )

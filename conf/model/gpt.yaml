@@ -1,0 +1,2 @@
+# The shipped GPT. Its sizes go in model.args.
+spec: gpt

@@ -1,0 +1,2 @@
+# The shipped Llama. Its sizes go in model.args.
+spec: llama

@@ -1,0 +1,2 @@
+# Adam: weight decay is added to the gradient.
+name: adam

@@ -1,0 +1,2 @@
+# AdamW, as the schema has it by default.
+name: adamw

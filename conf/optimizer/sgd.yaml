@@ -1,0 +1,2 @@
+# Plain SGD. Set optimizer.momentum for momentum.
+name: sgd

@@ -1,0 +1,4 @@
+# Eight ranks: two each way.
+dp: 2
+tp: 2
+pp: 2
