@@ -30,17 +30,21 @@ _INSTEAD = {
 }
 
 
-def without_replaced_model(tree: Node, layer: Node, defaults: Node) -> Node:
-    """Drops the tree's model, and its settings, if `layer` names one in another way."""
+def without_replaced_model(before: Node, after: Node, defaults: Node) -> Node:
+    """If a layer names a model in a new way, drops the earlier model and what was said of it.
 
-    def sources(node: Node) -> set[str]:
-        return {key for key in MODEL_SOURCES if (n := node.find(key)) and n.value is not None}
+    What the layer itself says stays, so that `check_consistency` can object to it.
+    """
 
-    if named := sources(layer):
-        for source in sorted(sources(tree) - named):
+    def sources(tree: Node) -> set[str]:
+        return {key for key in MODEL_SOURCES if (n := tree.find(key)) and n.value is not None}
+
+    if sources(after) - sources(before):
+        for source in sources(before):
             for key in (source, *MODEL_SOURCES[source]):
-                tree = tree.replaced(key, defaults.find(key))
-    return tree
+                if after.find(key) is before.find(key):
+                    after = after.replaced(key, defaults.find(key))
+    return after
 
 
 def check_consistency(config: Config, tree: Node) -> None:

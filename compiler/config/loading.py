@@ -142,18 +142,12 @@ def _compose(document: Document, search: SearchPath, run: Sequence[Override], na
     tree = defaults = Node.of(escape(schema), Origin("default", Path.cwd()))
     choices = [override for override in run if override.chooses_group(search)]
     for layer in expand_defaults(document, search, choices):
-        tree = without_replaced_model(tree, layer, defaults).merged(layer)
-
-    assignments = [override for override in run if override not in choices]
-    for override in assignments:
-        if override.prefix == "~":
+        tree = without_replaced_model(tree, tree.merged(layer), defaults)
+    from_files = tree
+    for override in run:
+        if override not in choices:
             tree = apply(override, tree, defaults)
-    assignments = [override for override in assignments if override.prefix != "~"]
-    # The command line is one layer: the order of its model settings must not matter.
-    for override in assignments:
-        tree = without_replaced_model(tree, override.node.nested(override.key), defaults)
-    for override in assignments:
-        tree = apply(override, tree, defaults)
+    tree = without_replaced_model(from_files, tree, defaults)
     return interpolate(tree)
 
 

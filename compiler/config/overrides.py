@@ -19,6 +19,7 @@ from shardwright.compiler.config.search_path import SearchPath
 from shardwright.ir.diagnostics import Location, UserError
 
 _SHAPE = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[^=]*)(?:=(?P<text>.*))?", re.DOTALL)
+_BARE_WORD = re.compile(r"(?ai)(?!(null|true|false|inf|nan)$)[a-z_/][\w/.-]*")
 
 
 @dataclass(frozen=True)
@@ -151,8 +152,6 @@ def format_value(value: Any) -> str:
         return "[" + ",".join(map(format_value, value)) + "]"
     if not isinstance(value, str):
         return "null" if value is None else repr(value).lower()
-    if re.fullmatch(
-        r"(?!(null|true|false|inf|nan)$)[a-z_/][\w/.-]*", value, re.ASCII | re.IGNORECASE
-    ):
+    if _BARE_WORD.fullmatch(value):
         return value
     return hydra_types.QuotedString(value, hydra_types.Quote.single).with_quotes()
