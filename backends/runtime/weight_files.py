@@ -1,0 +1,111 @@
+"""Files of weights: safetensors or PyTorch's own format, in one piece or in shards."""
+
+import json
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from .errors import UsageError
+
+# What a folder is searched for, best first.
+FILE_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_PYTORCH_SUFFIXES = (".bin", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    shape: tuple[int, ...]
+    is_float: bool
+
+
+class WeightFiles:
+    """The tensors in a file, in the shards that an index names, or in a folder that has either."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tensors: dict[str, StoredTensor] = {}
+        self._state_dicts: dict[Path, dict[str, torch.Tensor]] = {}
+        for file in list_files(path):
+            with _reading(file):
+                self.tensors.update(self._list_tensors(file))
+
+    def read(self, key: str, box: tuple[slice, ...] = ()) -> torch.Tensor:
+        """Part of a tensor, in the file's dtype. It may be a view of the mapped file."""
+        file = self.tensors[key].file
+        if file in self._state_dicts:
+            return self._state_dicts[file][key][box]
+        # Opened anew each time, so that the pages read do not stay with the process.
+        with _reading(file), safe_open(file, framework="pt") as reader:
+            return reader.get_slice(key)[box] if box else reader.get_tensor(key)
+
+    def _list_tensors(self, file: Path) -> dict[str, StoredTensor]:
+        if file.suffix in _PYTORCH_SUFFIXES:
+            state = self._state_dicts[file] = _map_state_dict(file)
+            return {
+                key: StoredTensor(file, tuple(tensor.shape), tensor.is_floating_point())
+                for key, tensor in state.items()
+            }
+        with safe_open(file, framework="pt") as reader:
+            keys = reader.keys()
+            parts = {key: reader.get_slice(key) for key in keys}
+            return {
+                key: StoredTensor(file, tuple(part.get_shape()), "F" in part.get_dtype())
+                for key, part in parts.items()
+            }
+
+
+def list_files(path: Path) -> list[Path]:
+    """The files of tensors that `path` stands for."""
+    if path.is_dir():
+        found = [path / name for name in FILE_NAMES if (path / name).exists()]
+        if not found:
+            raise UsageError(
+                f"there are no weights in {path}", note=f"looked for {', '.join(FILE_NAMES)}"
+            )
+        path = found[0]
+    if path.suffix != ".json":
+        return [path]
+    with _reading(path):
+        index = json.loads(path.read_text(encoding="utf-8"))
+    if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
+        raise UsageError(f"{path} is not an index of weights: it has no `weight_map`")
+    return [path.parent / name for name in sorted(set(index["weight_map"].values()))]
+
+
+def _map_state_dict(file: Path) -> dict[str, torch.Tensor]:
+    convert = "save the model's `state_dict()` with `safetensors.torch.save_file`"
+    try:
+        state = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise UsageError(
+            f"cannot read the weights in {file}",
+            note="it is damaged, older than PyTorch 1.6, or holds objects other than tensors",
+            help=convert,
+        ) from error
+    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+        raise UsageError(f"{file} is not a mapping of names to tensors", help=convert)
+    return {key: tensor.detach() for key, tensor in state.items()}
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    if not file.exists():
+        raise UsageError(
+            f"the starting weights are missing: {file} does not exist",
+            help="say where they are with model.weights=PATH",
+        )
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UsageError(f"cannot read the weights in {file}", note=str(error)) from error

@@ -1,0 +1,167 @@
+"""A causal language model from transformers, as its own class builds it."""
+
+import copy
+import inspect
+import json
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from shardwright.compiler.config.schema import ModelConfig
+from shardwright.compiler.models import hub
+from shardwright.compiler.models.recorder import record_construction
+from shardwright.compiler.models.source import Constructed
+from shardwright.ir.diagnostics import UserError, nearest
+
+# Keys of a transformers config that the compiler sets, and what to use in their place.
+_OURS = {
+    "dtype": "set train.precision",
+    "torch_dtype": "set train.precision",
+    "attn_implementation": "set backend.attention",
+    "_attn_implementation": "set backend.attention",
+    "use_cache": "remove it: training keeps no cache",
+}
+
+
+def construct_huggingface(settings: ModelConfig) -> Constructed:
+    assert settings.hf is not None
+    folder = hub.fetch_description(settings.hf)
+    config = _read_config(folder / "config.json", settings.config)
+    # Imported before recording starts, so that tensors at the file's top level are real.
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    try:
+        # transformers chooses sdpa attention wherever the class has it.
+        with record_construction() as tape:
+            module = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
+    except Exception as error:
+        key = "model.config" if settings.config else "model.hf"
+        raise UserError(f"cannot construct `{model_class.__name__}`: {error}", key=key) from error
+
+    export_files = hub.read_companions(folder) | {"config.json": _exported_config(module)}
+    module.config.use_cache = False
+    takes_cache = "use_cache" in inspect.signature(module.forward).parameters
+    options = {"use_cache": False} if takes_cache else {}
+
+    needs_weights = settings.pretrained and not settings.weights
+    if needs_weights:
+        hub.fetch_weights(settings.hf, folder)
+    positions = getattr(module.config.get_text_config(), "max_position_embeddings", None)
+    return Constructed(
+        name=folder.name if Path(settings.hf).is_dir() else settings.hf,
+        module=module,
+        tape=tape,
+        forward=lambda ids: module(input_ids=ids, **options),
+        weights=folder if needs_weights else None,
+        rename=partial(_rename, module, "model.hf" if needs_weights else "model.weights"),
+        tokenizer=folder if hub.has_tokenizer(folder) else None,
+        max_positions=positions if isinstance(positions, int) and positions > 0 else None,
+        export_files=export_files,
+    )
+
+
+def _read_config(file: Path, overrides: Mapping[str, Any]) -> Any:
+    try:
+        values = json.loads(file.read_bytes())
+        model_type = values["model_type"]
+    except (ValueError, KeyError, TypeError) as error:
+        message = f"{file} is not a JSON object with a `model_type`"
+        raise UserError(message, key="model.hf") from error
+    if model_type not in CONFIG_MAPPING:
+        raise UserError(
+            f"this version of transformers has no model of type `{model_type}`",
+            key="model.hf",
+            note="code that comes with a model is never run",
+            help="upgrade transformers, or copy the model's code and name it in model.module",
+        )
+    config_class = CONFIG_MAPPING[model_type]
+    if config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"`{model_type}` is not a causal language model", key="model.hf")
+    if values.get("quantization_config"):
+        raise UserError(
+            "a quantised model cannot be trained",
+            key="model.hf",
+            help="use the model that it was made from",
+        )
+    # Read by transformers, which has its own spelling of infinite numbers.
+    values, _ = config_class.get_config_dict(file.parent)
+    values.pop("auto_map", None)
+
+    def parse(values: dict[str, Any], key: str) -> Any:
+        try:
+            return config_class.from_dict(copy.deepcopy(values))
+        except Exception as error:
+            cause = error.__cause__ or error
+            raise UserError(f"transformers refuses the config: {cause}", key=key) from error
+
+    # Overrides go in before the config is built, so that what it derives from them follows.
+    original = parse(values, "model.hf")
+    return parse(_override(values, original, overrides, "model.config"), "model.config")
+
+
+def _override(
+    values: dict[str, Any], config: Any, overrides: Mapping[str, Any], prefix: str
+) -> dict[str, Any]:
+    known = {*values, *config.to_dict(), *config.attribute_map}
+    values = dict(values)
+    for name, value in overrides.items():
+        key = f"{prefix}.{name}"
+        if name in _OURS:
+            raise UserError(f"`{key}` is set by the compiler", key=key, help=_OURS[name])
+        if name not in known:
+            similar = nearest(name, sorted(known))
+            raise UserError(
+                f"`{type(config).__name__}` has no key `{name}`",
+                key=key,
+                help=similar and f"did you mean `{similar}`?",
+            )
+        name = config.attribute_map.get(name, name)
+        current = getattr(config, name, None)
+        if isinstance(value, Mapping) and name in config.sub_configs and current is not None:
+            value = _override(values.get(name) or current.to_dict(), current, value, key)
+        elif isinstance(value, Mapping) and isinstance(current, Mapping):
+            value = {**current, **value}
+        values[name] = value
+    # A model cut to fewer layers keeps the kinds of its first ones.
+    if "num_hidden_layers" in overrides:
+        for name in {"layer_types", "mlp_layer_types"} - set(overrides):
+            if values.get(name) and isinstance(overrides["num_hidden_layers"], int):
+                values[name] = values[name][: overrides["num_hidden_layers"]]
+    return values
+
+
+def _exported_config(module: Any) -> bytes:
+    config = copy.deepcopy(module.config)
+    config.architectures = [type(module).__name__]
+    return config.to_json_string().encode()
+
+
+def _rename(module: Any, setting: str, keys: Iterable[str]) -> dict[str, str]:
+    """Maps the model's names to the keys of a checkpoint, as `from_pretrained` would."""
+    state = module.state_dict()
+    transforms = get_model_conversion_mapping(module)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    prefix = module.base_model_prefix
+    found = {}
+    for key in keys:
+        name, converter = rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, converter = key, None
+        if converter is not None and name in state:
+            raise UserError(
+                f"transformers builds `{name}` by rearranging `{key}`, "
+                "so a rank cannot read its own part from these weights",
+                key=setting,
+                help="load the model with `from_pretrained`, write it with "
+                "`save_pretrained(FOLDER, save_original_format=False)`, and use that folder",
+            )
+        found[name] = key
+    return found

@@ -1,0 +1,28 @@
+"""What each kind of model hands to `load_model`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from shardwright.compiler.models.tape import Tape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constructed:
+    """A module fresh from its constructor, with the tape of what that did."""
+
+    name: str
+    module: nn.Module
+    tape: Tape
+    forward: Callable[[torch.Tensor], object]
+    weights: Path | None = None
+    """Its own pretrained weights."""
+    rename: Callable[[Iterable[str]], dict[str, str]] | None = None
+    """From the keys of a weights file, a map of the model's names to them."""
+    tokenizer: Path | None = None
+    max_positions: int | None = None
+    export_files: dict[str, bytes] = field(default_factory=dict)
+    """What an export needs beside the weights."""
