@@ -11,3 +11,6 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
     HF_HUB_OFFLINE="1",
 )
+
+# These need a CUDA build of torch; `make test-cuda-dry` names them.
+collect_ignore = ["cuda_dry"]

@@ -245,7 +245,7 @@ def _rank_main(function, strict, environment, log, pipe, inherited):
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         failure = (rank, status, traceback.format_exc())
         report = pickle.dumps(failure if status else _Result(None))
-    except BaseException:
+    except BaseException:  # noqa: BLE001 (whatever it is goes to the parent)
         report = pickle.dumps((rank, 1, traceback.format_exc()))
     sys.stdout.flush()
     pipe.send_bytes(report)
