@@ -72,7 +72,7 @@ def read_type(tree: Node) -> TensorType:
     dtype, shape, *placements = tree.children
     result = TensorType(tuple(map(int, shape.children)), look_up(DTYPES, dtype, "dtype"))
     for axis, placement in (item.children for item in placements):
-        if isinstance(placement, Tree):
+        if kind_of(placement) == "shard":
             dim, tiling = placement.children
             result = result.placed(read_name(axis), Shard(int(dim), read_tiling(tiling)))
         else:

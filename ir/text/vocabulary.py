@@ -40,6 +40,7 @@ OPERATOR_CONSTANTS = {**LITERALS, **DTYPES, DEVICE.value: DEVICE}
 """What a bare word means among an operator's arguments. Anywhere else it is a string."""
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
+_WORD_BOUNDARY = re.compile(r"(?<=.)(?=[A-Z])")
 _RESERVED = {*LITERALS, "inf", "nan", "return"}
 
 
@@ -61,9 +62,8 @@ def field_types(record: type) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in fields(record)}
 
 
-@cache
 def record_name(record: type) -> str:
-    return re.sub(r"(?<=.)(?=[A-Z])", "_", record.__name__).lower()
+    return _WORD_BOUNDARY.sub("_", record.__name__).lower()
 
 
 def _records() -> dict[str, tuple[type, tuple[str, ...]]]:
