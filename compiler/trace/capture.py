@@ -1,0 +1,112 @@
+"""Runs the model's forward once, with no data, and records it as an fx graph."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from shardwright.compiler.trace import functions, operators, private, state
+from shardwright.compiler.trace.builder import Builder
+from shardwright.compiler.trace.recorder import Recorder
+from shardwright.compiler.trace.source import Stack
+from shardwright.compiler.trace.tensor import Traced
+from shardwright.ir.diagnostics import UserError
+from shardwright.ir.types import TensorType
+
+Forward = Callable[[torch.Tensor], torch.Tensor]
+
+
+def trace_fx(
+    forward: Forward,
+    module: nn.Module,
+    shape: tuple[int, int],
+    buffer_values: Mapping[str, torch.Tensor] | None = None,
+) -> fx.Graph:
+    """The functional ATen graph of `forward(ids)`, for token ids of the given shape.
+
+    The parameters and buffers of `module` are its `get_attr` nodes. `builder` lists what each
+    node's `meta` holds.
+    """
+    state.refuse_backward_hooks(module)
+    record = partial(_record, forward, module, tuple(shape), buffer_values or {})
+    with state.refuse_host_randomness(record):
+        return record()
+
+
+def _record(
+    forward: Forward,
+    module: nn.Module,
+    shape: tuple[int, ...],
+    buffer_values: Mapping[str, torch.Tensor],
+) -> fx.Graph:
+    builder = Builder(Stack(module, sys._getframe()))
+    recorder = Recorder(builder)
+    ids = builder.source(
+        "placeholder", "ids", TensorType(shape, torch.int64), varies="the token ids"
+    )
+    state.declare_weights(recorder, module, buffer_values)
+    with _blame_the_model(builder), state.lend_weights(recorder, module), _recording(recorder):
+        logits = forward(Traced.of(builder, ids))
+    _check_logits(logits, shape)
+    builder.locate()
+    builder.graph.output(recorder.adopt(logits).node)
+    return builder.graph
+
+
+@contextmanager
+def _recording(recorder: Recorder) -> Iterator[None]:
+    def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return functions.apply(recorder, function, *args, **kwargs)
+
+    # A frozen nn.TransformerEncoderLayer would otherwise become one opaque inference kernel.
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            torch.enable_grad(),
+            private.intercept_functions(apply_function),
+            private.intercept_operators(partial(operators.handle, recorder)),
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+@contextmanager
+def _blame_the_model(builder: Builder) -> Iterator[None]:
+    """Report the first refusal, even one that was caught, or else the forward's own exception."""
+    try:
+        yield
+    except Exception as error:
+        if builder.refusal:
+            raise builder.refusal from None
+        if isinstance(error, UserError):
+            raise
+        path, place = builder.stack.blame(error)
+        cause, _, details = str(error).strip().partition("\n")
+        notes = [details.strip(), path and f"in the module `{path}`"]
+        raise UserError(
+            f"the model's forward failed with {type(error).__name__}: {cause}".removesuffix(": "),
+            at=place,
+            note="\n".join(filter(None, notes)),
+        ) from error
+    if builder.refusal:
+        raise builder.refusal
+
+
+def _check_logits(logits: Any, shape: tuple[int, ...]) -> None:
+    if not isinstance(logits, torch.Tensor):
+        found = f"a value of type {type(logits).__name__}"
+    elif logits.ndim != 3 or logits.shape[:2] != shape or not logits.is_floating_point():
+        found = f"a {logits.dtype} tensor of shape {list(logits.shape)}"
+    else:
+        return
+    raise UserError(
+        f"the model returns {found}, not logits",
+        key="model",
+        help=f"return a floating-point tensor of shape [{shape[0]}, {shape[1]}, vocabulary]",
+    )
