@@ -1,0 +1,132 @@
+"""Reads the `strategy` blocks of a file, without looking at a model or a config."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_args, get_type_hints
+
+from lark import Token
+
+from shardwright.compiler.config.schema import Config
+from shardwright.compiler.dsl.patterns import EVERYTHING, Pattern
+from shardwright.compiler.dsl.syntax import Node, Source, read_number, suggest
+from shardwright.ir.diagnostics import Location
+from shardwright.ir.strategy import SplitKind
+
+LISTED_MODULES = "a list of modules"
+"""The value that `recompute PATTERN` gives to `memory.recompute`."""
+
+_AXES = ("dp", "tp", "pp", "cp", "ep")
+_SPLITS: dict[str, SplitKind] = {"column": "column", "row": "row"}
+_OFFLOADS = ("optimizer", "params", "activations")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The value that a statement or a YAML line gives to a config key."""
+
+    key: str
+    value: Any
+    at: Location | None
+
+
+@dataclass
+class Statements:
+    settings: list[Setting] = field(default_factory=list)
+    splits: list[tuple[SplitKind, Pattern]] = field(default_factory=list)
+    cuts: list[Pattern] = field(default_factory=list)
+    recompute: list[Pattern] = field(default_factory=list)
+    shards: list[list[Pattern]] = field(default_factory=list)
+
+
+def read_statements(source: Source, tree: Node) -> Statements | None:
+    """All that the file's strategy blocks say, or None if it has none."""
+    blocks = [node for node in tree.children if node.data == "strategy"]
+    reader = _Reader(source)
+    for block in blocks:
+        for node in block.children:
+            getattr(reader, f"_{node.data}")(node, *node.children)
+    return reader.statements if blocks else None
+
+
+class _Reader:
+    """Has a method for each statement in the grammar, which takes the node's children."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.statements = Statements()
+
+    def _mesh(self, node: Node, *axes: Node) -> None:
+        for axis in axes:
+            name, size = axis.children
+            self._set(f"parallel.{self._word(name, _AXES, 'a mesh axis')}", self._count(size), axis)
+
+    def _split(self, node: Node, patterns: Node, way: Token, axis: Token) -> None:
+        kind = _SPLITS[self._word(way, list(_SPLITS), "a way to split")]
+        self._word(axis, ["tp"], "an axis that layers are split over")
+        self.statements.splits += [(kind, each) for each in self._patterns(patterns, "split")]
+
+    def _replicate(self, node: Node, patterns: Node) -> None:
+        self.statements.splits += [("none", each) for each in self._patterns(patterns, "replicate")]
+
+    def _cut(self, node: Node, patterns: Node) -> None:
+        balanced = "leave `cut` out to have the stages balanced"
+        self.statements.cuts += self._patterns(patterns, "cut before", balanced)
+
+    def _schedule(self, node: Node, name: Token, chunks: Token | None) -> None:
+        self._choose("parallel.schedule", name, "a schedule")
+        if chunks is not None:
+            self._set("parallel.chunks", self._count(chunks), chunks)
+
+    def _sequence(self, node: Node) -> None:
+        self._set("parallel.sequence", True, node)
+
+    def _shard(self, node: Node, patterns: Node, axis: Token, stage: Token) -> None:
+        self._word(axis, ["dp"], "an axis that ZeRO shards over")
+        self._choose("parallel.zero", stage, "a ZeRO stage")
+        self.statements.shards.append(self._patterns(patterns, "shard"))
+
+    def _recompute(self, node: Node, patterns: Node) -> None:
+        listed = self._patterns(patterns, "recompute")
+        is_full = any(pattern.text == EVERYTHING for pattern in listed)
+        self._set("memory.recompute", "full" if is_full else LISTED_MODULES, node)
+        self.statements.recompute += listed
+
+    def _attention(self, node: Node, kernel: Token) -> None:
+        self._choose("backend.attention", kernel, "a kind of attention")
+
+    def _offload(self, node: Node, what: Token, target: Token) -> None:
+        key = f"memory.offload.{self._word(what, _OFFLOADS, 'something to offload')}"
+        self._set(key, self._word(target, _choices(key), "a place to offload to"), node)
+
+    def _set(self, key: str, value: Any, node: Node | Token) -> None:
+        self.statements.settings.append(Setting(key, value, self.source.locate(node)))
+
+    def _choose(self, key: str, word: Token, description: str) -> None:
+        choices = {str(choice): choice for choice in _choices(key)}
+        self._set(key, choices[self._word(word, list(choices), description)], word)
+
+    def _word(self, word: Token, choices: Sequence[str], description: str) -> str:
+        if word not in choices:
+            help = suggest(word, choices) if len(choices) > 1 else f"write `{choices[0]}`"
+            raise self.source.error(f"`{word}` is not {description}", word, help=help)
+        return str(word)
+
+    def _count(self, text: Token) -> int:
+        number = read_number(text)
+        if not isinstance(number, int) or number < 1:
+            raise self.source.error(f"expected a whole number above 0, but found `{text}`", text)
+        return number
+
+    def _patterns(self, node: Node, statement: str, alternative: str = "") -> list[Pattern]:
+        return [
+            Pattern(str(text), self.source.locate(text), statement, alternative)
+            for text in node.children
+        ]
+
+
+def _choices(key: str) -> Sequence[Any]:
+    """The values that the schema allows for a key."""
+    annotation: Any = Config
+    for name in key.split("."):
+        annotation = get_type_hints(annotation)[name]
+    return get_args(annotation)
