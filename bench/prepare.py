@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.utils import logging
 
 from bench import table
 from bench.table import Workload
@@ -24,6 +25,7 @@ def write_inputs(folder: Path, workload: Workload, steps: int) -> None:
         use_cache=False,
     )
     torch.manual_seed(0)
+    logging.disable_progress_bar()
     LlamaForCausalLM(config).save_pretrained(folder / "model")
 
     length = workload.global_batch * workload.sequence

@@ -1,0 +1,55 @@
+# Each target installs what it needs on first use.
+
+PYTHON ?= python3
+VENV ?= .venv
+CUDA_VENV ?= .venv-cuda
+# Flags for pytest or the benchmark: make test ARGS="-k zero"
+ARGS ?=
+
+BIN := $(VENV)/bin
+PACKAGES := compiler ir passes backends conf
+
+.PHONY: demo test lint bench test-cuda-dry
+
+demo: $(VENV)/.installed
+	$(BIN)/compile conf=demo out=build/demo
+	rm -rf build/demo-run
+	$(BIN)/shardwright run build/demo --run-dir build/demo-run
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.installed-dev $(PACKAGES:%=build/typing/shardwright/%)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/mypy -p shardwright -p bench
+
+bench: $(VENV)/.installed
+	$(BIN)/python -m bench $(ARGS)
+
+test-cuda-dry: $(CUDA_VENV)/.installed-cuda
+	$(CUDA_VENV)/bin/python -m pytest tests/cuda_dry $(ARGS)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
+	touch $(VENV)/.installed $@
+
+# The oldest torch that we support, so not the constraints' one. On Linux it is a CUDA build.
+$(CUDA_VENV)/.installed-cuda: pyproject.toml | $(CUDA_VENV)/pyvenv.cfg
+	$(CUDA_VENV)/bin/python -m pip install 'torch==2.11.*' pytest -e .
+	touch $@
+
+$(VENV)/pyvenv.cfg $(CUDA_VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "error: $(PYTHON) is not Python 3.11 or newer; name one: make PYTHON=python3.12" >&2; exit 2; }
+	$(PYTHON) -m venv $(@D)
+
+# mypy cannot follow setuptools' mapping of the top-level folders into one namespace.
+build/typing/shardwright/%:
+	mkdir -p $(@D)
+	ln -sfn ../../../$* $@
