@@ -1,0 +1,135 @@
+"""How train.py was started: its flags, the ranks that torchrun made, and the device they get."""
+
+import argparse
+import math
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from .errors import UsageError
+from .layout import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    program: Path
+    run_dir: Path
+    stop_after: int | None
+    stop_after_minutes: float | None
+    device: str | None
+    allow_data_change: bool
+    overrides: list[str]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message, at="the command line", help="`train.py --help` lists the flags")
+
+
+def parse_options(argv: Sequence[str] | None, program: Path) -> Options:
+    parser = _Parser(prog="train.py", description="Train the model, or carry on training it.")
+    parser.add_argument(
+        "--run-dir",
+        type=Path,
+        default=program / "run",
+        metavar="RUN",
+        help="where metrics and checkpoints go (default: run/ beside this file)",
+    )
+    parser.add_argument("--stop-after", type=int, metavar="STEP", help="save and stop at this step")
+    parser.add_argument(
+        "--stop-after-minutes", type=float, metavar="M", help="save and stop after this long"
+    )
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], help="default: cuda if each rank can have a GPU"
+    )
+    parser.add_argument(
+        "--allow-data-change",
+        action="store_true",
+        help="resume although the data, the sample length or the global batch has changed",
+    )
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="change a setting, such as optimizer.lr=1e-4 or train.steps=500",
+    )
+    options = Options(program=program, **vars(parser.parse_intermixed_args(argv)))
+    limits = {"stop-after": options.stop_after, "stop-after-minutes": options.stop_after_minutes}
+    for flag, limit in limits.items():
+        if limit is not None and (limit < 0 or math.isnan(limit)):
+            parser.error(f"--{flag} must be 0 or more, not {limit}")
+    return options
+
+
+def check_ranks(layout: Layout, program: Path) -> None:
+    """Refuse a job of another size than the compiled one, before it waits for missing ranks."""
+    compiled = math.prod(size for _, size in layout["mesh"])
+    started = int(os.environ.get("WORLD_SIZE", "1"))
+    if started != compiled:
+        script = str(program / "train.py")
+        raise UsageError(
+            f"this program was compiled for {_count(compiled, 'rank')}, but was started with "
+            f"{started}",
+            at=script,
+            note="its mesh is " + " x ".join(f"{name}={size}" for name, size in layout["mesh"]),
+            help=f"run `torchrun --nproc-per-node {compiled} {shlex.quote(script)}`, or compile "
+            f"again with parallel.dp, tp and pp that multiply to {started}",
+        )
+
+
+def choose_device(requested: str | None) -> torch.device:
+    """A GPU for each rank on this machine if there are enough, and otherwise the CPU."""
+    if requested == "cpu":
+        return torch.device("cpu")
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if gpus >= local_ranks:
+        return torch.device("cuda", local_rank)
+    shortage = f"this machine has {_count(gpus, 'GPU')} for {_count(local_ranks, 'rank')}"
+    if requested == "cuda":
+        raise UsageError(
+            f"each rank needs a GPU of its own, but {shortage}",
+            at="--device cuda",
+            note=None if torch.backends.cuda.is_built() else "this build of torch has no CUDA",
+            help="use more machines, compile for fewer ranks, or pass --device cpu",
+        )
+    if local_rank == 0:
+        print(f"Training on the CPU, since {shortage}.", flush=True)
+    return torch.device("cpu")
+
+
+@contextmanager
+def exit_on_usage_error() -> Iterator[None]:
+    """Turn a `UsageError` into one message on each machine and exit status 2."""
+    try:
+        yield
+    except UsageError as error:
+        if _is_first_to_report():
+            print(error, file=sys.stderr, flush=True)
+        raise SystemExit(2) from None
+
+
+def _is_first_to_report() -> bool:
+    """torchrun kills the other ranks once one exits, so rank 0 may not live to print the error.
+
+    The first to fail prints it instead, having claimed a file in torchrun's folder for this start.
+    """
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        try:
+            (Path(error_file).parent.parent / "usage-error").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,199 @@
+"""The ranks as a grid with named axes, and the process groups and links between them."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .errors import UsageError
+from .layout import Layout
+
+TIMEOUT = timedelta(minutes=30)  # NCCL's 10 minutes are too few to read a large model
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A line of ranks, and this rank's place in it. A line of one rank has no group."""
+
+    size: int = 1
+    index: int = 0
+    group: Any = None
+
+
+class Link:
+    """Transfers between this rank and its counterpart on another pipeline stage."""
+
+    def __init__(self, peer: int, group: Any, device: torch.device) -> None:
+        self._peer = peer
+        self._group = group
+        self._device = device
+        self._works: list[Any] = []
+        self._in_flight: list[Tensor] = []
+
+    def start(
+        self,
+        send: Sequence[Tensor] = (),
+        receive: Sequence[tuple[Sequence[int], torch.dtype]] = (),
+    ) -> list[Tensor]:
+        """Issue one batch, which the peer mirrors. The results hold their data after `wait`."""
+        if self._in_flight:
+            raise RuntimeError(f"the last batch with rank {self._peer} was not waited for")
+        sent = [tensor.contiguous() for tensor in send]
+        received = [torch.empty(shape, dtype=kind, device=self._device) for shape, kind in receive]
+        operations = [self._operation(dist.isend, tensor) for tensor in sent]
+        operations += [self._operation(dist.irecv, tensor) for tensor in received]
+        self._in_flight = sent + received
+        self._works = dist.batch_isend_irecv(operations) if operations else []
+        return received
+
+    def wait(self) -> None:
+        for work in self._works:
+            work.wait()
+        self._works, self._in_flight = [], []
+
+    def _operation(self, kind: Any, tensor: Tensor) -> dist.P2POp:
+        if tensor.dtype == torch.bool:  # NCCL and gloo do not treat bool alike
+            tensor = tensor.view(torch.uint8)
+        return dist.P2POp(kind, tensor, self._peer, self._group)
+
+
+class Mesh:
+    """This rank's view of the grid. With several ranks, torch.distributed must be initialised.
+
+    Every rank creates every group in the same order, member or not, as NCCL requires.
+    """
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self.device = device
+        self._sizes: dict[str, int] = dict(layout["mesh"])
+        self.size = math.prod(self._sizes.values())
+        self.rank = dist.get_rank() if self.size > 1 else 0
+        self._axes = {name: self._new_axis(name, range(n)) for name, n in self._sizes.items()}
+
+        stages = layout["stages"]
+        ties = {tuple(sorted(bucket["stages"])) for stage in stages for bucket in stage["buckets"]}
+        self._ties = {tie: self._new_axis("pp", tie) for tie in sorted(ties) if len(tie) > 1}
+
+        pp = self["pp"]
+        self._links = {
+            peer: Link(self.rank + (peer - pp.index) * self._stride("pp"), pp.group, device)
+            for peer in sorted(stages[pp.index]["peers"])
+        }
+
+    def __getitem__(self, name: str) -> Axis:
+        """An axis by name. One that the layout leaves out has a single rank."""
+        return self._axes.get(name, Axis())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._axes)
+
+    def link(self, stage: int) -> Link:
+        return self._links[stage]
+
+    def across(self, stages: Sequence[int]) -> Axis:
+        """This rank and its counterparts on the stages that hold a tied bucket."""
+        return self._ties[tuple(sorted(stages))] if len(stages) > 1 else Axis()
+
+    def warm_up(self) -> None:
+        """Use every group and link once.
+
+        NCCL connects on first use and blocks the host while it does, which could deadlock a
+        schedule. Each rank follows one global order: axes, ties, then edges by their stages.
+        """
+        probe = torch.zeros(1, device=self.device)
+        self.sum(probe)
+        for axis in (*self._axes.values(), *self._ties.values()):
+            if axis.size > 1:
+                dist.all_reduce(probe, group=axis.group)
+        for link in self._links.values():
+            link.start(send=[probe], receive=[(probe.shape, probe.dtype)])
+            link.wait()
+
+    def sum(self, tensor: Tensor) -> None:
+        """Sum `tensor` over all ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
+    def max(self, value: int) -> int:
+        """The largest of all ranks' values. The host waits, so this belongs between steps."""
+        if self.size == 1:
+            return value
+        tensor = torch.full((1,), value, dtype=torch.int64, device=self.device)
+        dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
+        return int(tensor.item())
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """All ranks leave this block together: if one raises a `UsageError`, all raise it.
+
+        The block itself must not communicate, since a rank may drop out anywhere in it.
+        """
+        error = None
+        try:
+            yield
+        except UsageError as raised:
+            error = raised
+        culprit = self.max(-1 if error is None else self.rank)
+        if culprit >= 0:
+            errors = [error]
+            if self.size > 1:
+                dist.broadcast_object_list(errors, src=culprit)
+            assert errors[0] is not None
+            raise errors[0]
+
+    def print(self, message: str) -> None:
+        """Print once for the whole job."""
+        if self.rank == 0:
+            print(message, flush=True)
+
+    def _stride(self, name: str) -> int:
+        sizes = list(self._sizes.values())
+        return math.prod(sizes[list(self._sizes).index(name) + 1 :])
+
+    def _new_axis(self, name: str, indices: Sequence[int]) -> Axis:
+        """Make a group of the ranks at `indices` on each line along an axis; return this rank's."""
+        axis = Axis()
+        if len(indices) == 1:
+            return axis
+        stride = self._stride(name)
+        for first in range(self.size):
+            if first // stride % self._sizes[name] == 0:
+                ranks = [first + index * stride for index in indices]
+                group = dist.new_group(ranks, timeout=TIMEOUT)
+                if self.rank in ranks:
+                    axis = Axis(len(ranks), ranks.index(self.rank), group)
+        return axis
+
+
+@contextmanager
+def connect(layout: Layout, device: torch.device) -> Iterator[Mesh]:
+    """Join the ranks that torchrun started: over NCCL on GPUs, over gloo on the CPU."""
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(device)
+    if math.prod(size for _, size in layout["mesh"]) == 1:
+        yield Mesh(layout, device)
+        return
+
+    if on_gpu:
+        # Transfers on several groups overlap; this makes NCCL launch them in the host's order.
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+        dist.init_process_group("nccl", timeout=TIMEOUT, device_id=device)
+    else:
+        dist.init_process_group("gloo", timeout=TIMEOUT)
+    mesh = Mesh(layout, device)
+    mesh.warm_up()
+    try:
+        yield mesh
+    except (UsageError, SystemExit):
+        # All ranks raise these at once. After any other failure, teardown could wait forever.
+        dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()

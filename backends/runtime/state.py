@@ -1,0 +1,106 @@
+"""Everything that a run needs in order to go on, and its way into and out of a checkpoint."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .checkpoint import CheckpointReader
+from .data import Loader
+from .errors import UsageError
+from .layout import is_saved
+from .model import Model
+from .optimizer import Optimizer, moment_kinds
+from .settings import Settings, flatten
+from .storage import Piece
+
+
+@dataclass
+class State:
+    settings: Settings
+    model: Model
+    optimizer: Optimizer
+    loader: Loader
+    step: int = 0
+    """The last finished step."""
+    tokens: int = 0
+    """Target tokens in all finished steps."""
+
+    def pieces(self) -> Iterator[Piece]:
+        """This rank's parts of the weights and of the optimizer's moments."""
+        for share in self.model.shares:
+            if is_saved(share.entry):
+                yield Piece(share.name, share.entry["shape"], share.boxes, share.weights)
+        for kind, share, moment in self.optimizer.moments:
+            yield Piece(_moment_name(kind, share.name), share.entry["shape"], share.boxes, moment)
+
+    def record(self) -> dict[str, Any]:
+        """The rest, as JSON. It is the same on every rank."""
+        entries = self.model.entries
+        return {
+            "step": self.step,
+            "updates": int(self.optimizer.updates.item()),
+            "tokens": self.tokens,
+            "data": {"position": self.loader.position, "corpus": self.loader.corpus.fingerprint()},
+            "weights": {n: {"aliases": e["aliases"]} for n, e in entries.items() if is_saved(e)},
+            "settings": flatten(self.settings),
+        }
+
+    def restore(self, checkpoint: CheckpointReader, *, allow_data_change: bool) -> list[str]:
+        """Go on from a checkpoint under the present settings. Returns what differs, to print."""
+        self._check_model(checkpoint)
+        record = checkpoint.record
+        before, now = record["settings"], flatten(self.settings)
+        notes = [
+            f"{key}: {json.dumps(before.get(key))} -> {json.dumps(now.get(key))}"
+            for key in now | before
+            if before.get(key) != now.get(key)
+        ]
+
+        same_corpus = record["data"]["corpus"] == self.loader.corpus.fingerprint()
+        changes = [] if same_corpus else ["other data"]
+        for key in ("train.seq_len", "train.global_batch"):
+            if before[key] != now[key]:
+                changes.append(f"{key}={before[key]}, not {now[key]}")
+        if changes and not allow_data_change:
+            raise UsageError(
+                f"checkpoint {checkpoint.path.name} was trained with " + " and ".join(changes),
+                at=str(checkpoint.path),
+                note="going on would change what the remaining steps see",
+                help="pass --allow-data-change to go on anyway, or --run-dir for a new run",
+            )
+        if same_corpus and before["train.seq_len"] == now["train.seq_len"]:
+            self.loader.position = record["data"]["position"]
+        else:
+            notes.append("the samples are not the same, so the data starts from its beginning")
+
+        moments = [
+            _moment_name(kind, name) in checkpoint.tensors
+            for kind in moment_kinds(self.settings["optimizer"])
+            for name, entry in self.model.entries.items()
+            if entry["role"] == "trainable" and 0 not in entry["shape"]
+        ]
+        if not all(moments):
+            notes.append(f"{moments.count(False)} optimizer moments were not saved and start at 0")
+        self.optimizer.updates.fill_(record["updates"] if any(moments) else 0)
+        self.step = self.optimizer.steps = record["step"]
+        self.tokens = record["tokens"]
+        checkpoint.read_into(piece for piece in self.pieces() if piece.name in checkpoint.tensors)
+        return notes
+
+    def _check_model(self, checkpoint: CheckpointReader) -> None:
+        ours = {n: list(e["shape"]) for n, e in self.model.entries.items() if is_saved(e)}
+        theirs = {name: list(stored.size) for name, stored in checkpoint.weights.items()}
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise UsageError(
+                    f"checkpoint {checkpoint.path.name} belongs to another model",
+                    at=str(checkpoint.path),
+                    note=f"`{name}` is {theirs.get(name, 'missing')} there "
+                    f"and {ours.get(name, 'missing')} here",
+                    help="pass --run-dir with another folder, or move this run away",
+                )
+
+
+def _moment_name(kind: str, parameter: str) -> str:
+    return f"optimizer/{kind}/{parameter}"
