@@ -87,7 +87,7 @@ class Evaluator(ABC):
         return arguments
 
     def unknown(self, name: Token, choices: Iterable[str]) -> UserError:
-        help = suggest(name, choices, "the names here are")
+        help = suggest(name, choices, "the names defined so far are")
         return self.source.error(f"`{name}` is not defined", name, help=help)
 
     def arithmetic(self, node: Node, left: Any, right: Any) -> Any:

@@ -132,8 +132,11 @@ class ForwardTranslator(Evaluator):
 
     def _binary(self, node: Node, left: Node, sign: Token, right: Node) -> Any:
         values = [self.evaluate(left), self.evaluate(right)]
-        if sign not in _TENSOR_OPERATORS or not any(map(TENSOR.admits, values)):
+        if not any(isinstance(value, Computed | Tensor) for value in values):
             return self.arithmetic(node, *values)
+        if sign not in _TENSOR_OPERATORS:
+            help = f"tensors take {' '.join(_TENSOR_OPERATORS)}"
+            raise self.source.error(f"`{sign}` works on numbers, not on tensors", node, help=help)
         for side, value in zip((left, right), values, strict=True):
             self.check(TENSOR if sign == "@" else OPERAND, side, value)
         return Computed(self._emit(node, _TENSOR_OPERATORS[sign], values))

@@ -44,14 +44,16 @@ def build_model(spec: str, args: Mapping[str, Any]) -> nn.Module:
 
 def _check_model_args(signature: Signature, args: Mapping[str, Any], at: Location) -> None:
     names = [parameter.name for parameter in signature.parameters]
+    declared = f"the model is {signature}, at {at}"
     for name, value in args.items():
         key = f"model.args.{name}"
         if name not in names:
             help = suggest(str(name), names, "its arguments are")
-            raise UserError(f"`{key}` is not an argument of the model", at=at, key=key, help=help)
+            message = f"`{key}` is not an argument of the model"
+            raise UserError(message, key=key, note=declared, help=help)
         if not CONSTANT.admits(value):
             message = f"`{key}` must be {CONSTANT.description}, but is {describe(value)}"
-            raise UserError(message, at=at, key=key)
+            raise UserError(message, key=key, note=declared)
     missing = [p.name for p in signature.parameters if p.default is None and p.name not in args]
     if missing:
         raise UserError(

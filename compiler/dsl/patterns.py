@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from shardwright.compiler.dsl.syntax import read_string, suggest
+from shardwright.compiler.dsl.syntax import read_string
 from shardwright.ir.diagnostics import Location, UserError, nearest
 
 EVERYTHING = "*"
@@ -148,7 +148,7 @@ class ModuleTree:
             note = f"{owner} has {len(names)} entries, {names[0]} to {names[-1]}"
             better = _join(_text(head), names[len(names) // 2], _text(tail))
         else:
-            note = suggest("", names, f"{owner} holds") or f"{owner} holds no modules"
+            note = f"{owner} holds " + (", ".join(f"`{name}`" for name in names) or "no modules")
             everywhere = itertools.chain.from_iterable(self._children.values())
             match = nearest(word, names if head else dict.fromkeys(everywhere))
             better = _join(_text(head), quote_path(match), _text(tail)) if match else ""

@@ -172,12 +172,15 @@ def _unexpected_token(source: Source, error: UnexpectedToken) -> UserError:
         expected = sorted({_describe_terminal(name) for name in accepted}) or ["an operator"]
     keywords = [text.strip("`") for text in expected if re.fullmatch(r"`\w+`", text)]
     match = nearest(found.strip("`").lower(), keywords)
+    help = f"did you mean `{match}`?" if match else None
+    if found == "`}`" and ("RETURN" in accepted or accepted == {"_NL"}):
+        expected, help = ["`return`"], "end `forward` by returning its result"
     listed = " or ".join(filter(None, [", ".join(expected[:-1]), expected[-1]]))
     return UserError(
         f"expected {listed}, but found {found}",
         at=source.span(start, start + width),
         note=_unclosed_bracket(source, start, accepted, token),
-        help=f"did you mean `{match}`?" if match else None,
+        help=help,
     )
 
 

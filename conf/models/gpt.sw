@@ -27,7 +27,7 @@ model GPT(vocab=256, layers=12, hidden=768, heads=12, context=2048, dropout=0) {
   tie head.weight = tokens.weight
 
   forward(ids) {
-    x = dropout(tokens(ids) + places(positions(ids)), dropout)
-    return head(norm(blocks(x)))
+    x = tokens(ids) + places(positions(ids))    # at most `context` positions
+    return head(norm(blocks(dropout(x, dropout))))
   }
 }
