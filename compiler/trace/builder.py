@@ -6,6 +6,7 @@ name      the user's variable, if there is one
 gradient  whether a gradient flows from it to a trainable parameter
 varies    why its value is unknown at compile time, or None
 value     that value, once it has been computed
+read      whether Python code has looked at that value
 """
 
 import operator

@@ -49,11 +49,21 @@ def _record(
         "placeholder", "ids", TensorType(shape, torch.int64), varies="the token ids"
     )
     state.declare_weights(recorder, module, buffer_values)
-    with _blame_the_model(builder), state.lend_weights(recorder, module), _recording(recorder):
-        logits = forward(Traced.of(builder, ids))
-    _check_logits(logits, shape)
-    builder.locate()
-    builder.graph.output(recorder.adopt(logits).node)
+
+    def run() -> fx.Node:
+        with _blame_the_model(builder), _recording(recorder):
+            logits = forward(Traced.of(builder, ids))
+        _check_logits(logits, shape)
+        builder.locate()
+        return recorder.adopt(logits).node
+
+    with state.lend_weights(recorder, module):
+        before = state.attributes(module)
+        logits = run()
+        after = state.attributes(module)
+        if changed := [name for name in after if after[name] is not before.get(name)]:
+            state.refuse_carried_state(changed, logits, run)
+    builder.graph.output(logits)
     return builder.graph
 
 
@@ -62,12 +72,20 @@ def _recording(recorder: Recorder) -> Iterator[None]:
     def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
         return functions.apply(recorder, function, *args, **kwargs)
 
+    def refuse_autocast() -> None:
+        recorder.builder.refuse(
+            "the model turns `torch.autocast` on",
+            note="autocast follows different rules on each device, and the graph names no device",
+            help="remove it, or cast with `.to(dtype)`",
+        )
+
     # A frozen nn.TransformerEncoderLayer would otherwise become one opaque inference kernel.
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with (
             torch.enable_grad(),
+            private.intercept_autocast(refuse_autocast),
             private.intercept_functions(apply_function),
             private.intercept_operators(partial(operators.handle, recorder)),
         ):

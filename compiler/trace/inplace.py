@@ -70,7 +70,12 @@ def copy(recorder: Recorder, target: Traced, source: Traced, non_blocking: bool 
     source = recorder.call(aten.to.dtype, source, target.dtype)
     if source.shape != target.shape:
         source = recorder.call(aten.expand.default, source, list(target.shape))
-    target.assign(source.node if torch.is_grad_enabled() else recorder.builder.detach(source.node))
+    node = source.node if torch.is_grad_enabled() else recorder.builder.detach(source.node)
+    is_buffer = target.slot in recorder.buffers and not recorder.builder.in_region
+    if is_buffer and memory.may_reset(target.node, node):
+        target.slot.node = node
+    else:
+        target.assign(node)
     return target
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
@@ -79,7 +79,17 @@ def write(builder: Builder, slot: Slot, node: fx.Node, *, tracked: bool) -> None
     slot.node = node
 
 
-def refuse_state(builder: Builder, owner: str) -> None:
+def may_reset(old: fx.Node | None, new: fx.Node | None) -> bool:
+    """Whether a buffer may be overwritten, as rotary tables are for long sequences.
+
+    A constant that is stored before the first read leaves no trace of the step before.
+    """
+    if new is not None and new.meta["varies"]:
+        return False
+    return old is None or old.op != "get_attr" or not (old.users or old.meta.get("read"))
+
+
+def refuse_state(builder: Builder, owner: str) -> NoReturn:
     builder.refuse(
         f"the forward changes {owner}",
         note="only the optimizer may change what lasts from one step to the next",

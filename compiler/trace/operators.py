@@ -23,12 +23,6 @@ def handle(recorder: Recorder, overload: Overload, args: Any, kwargs: Any) -> An
     """Stand in for one call of an operator."""
     builder = recorder.builder
     builder.locate()
-    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-        builder.refuse(
-            "the model turns `torch.autocast` on",
-            note="autocast follows different rules on each device, and the graph names no device",
-            help="remove it, or cast with `.to(dtype)`",
-        )
     if kind_of(overload) in _STRIDE_DEPENDENT:
         builder.refuse(
             f"`{kind_of(overload)}` depends on how a tensor lies in memory",
@@ -135,6 +129,16 @@ def _without_statistics(overload: Overload, updates: str) -> Callable[..., Any]:
     return rule
 
 
+def _with_dimensions(overload: Overload) -> Callable[..., Any]:
+    """The IR names no overload, and `std(x, None)` would pass for `std(x, unbiased=False)`."""
+
+    def rule(recorder: Recorder, tensor: Traced, dims: Any = None, **options: Any) -> Any:
+        return recorder.call(overload, tensor, dims or list(range(tensor.ndim)), **options)
+
+    return rule
+
+
+_SPREADS = [aten.std, aten.var, aten.std_mean, aten.var_mean]
 _READERS = [aten.item, aten._local_scalar_dense, aten.is_nonzero, aten.equal, aten.allclose]
 _RULES: dict[Overload, Callable[..., Any]] = {
     aten.detach.default: _detach,
@@ -150,5 +154,6 @@ _RULES: dict[Overload, Callable[..., Any]] = {
     aten.batch_norm.default: _without_statistics(aten.batch_norm.default, "training"),
     aten.native_batch_norm.default: _without_statistics(aten.native_batch_norm.default, "training"),
     aten.instance_norm.default: _without_statistics(aten.instance_norm.default, "use_input_stats"),
+    **{spread.correction: _with_dimensions(spread.correction) for spread in _SPREADS},
     **{reader.default: _reading(reader.default) for reader in _READERS},
 }

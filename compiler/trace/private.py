@@ -74,6 +74,23 @@ def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
         del _SingleLevelFunction.apply
 
 
+@contextmanager
+def intercept_autocast(on_enable: Callable[[], None]) -> Iterator[None]:
+    """Call `on_enable` when autocast is turned on. It hides from the operators that it casts."""
+    enter = torch.autocast.__enter__
+
+    def checked_enter(context: torch.autocast) -> Any:
+        if context._enabled:
+            on_enable()
+        return enter(context)
+
+    torch.autocast.__enter__ = checked_enter  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        torch.autocast.__enter__ = enter  # type: ignore[method-assign]
+
+
 def schema(overload: Overload) -> torch.FunctionSchema:
     return overload._schema
 

@@ -7,7 +7,7 @@ from torch import fx
 
 from shardwright.compiler.trace import constants
 from shardwright.compiler.trace.builder import Builder, aten
-from shardwright.compiler.trace.memory import View
+from shardwright.compiler.trace.memory import Slot, View
 from shardwright.compiler.trace.private import Overload
 from shardwright.compiler.trace.shapes import Result, map_tensors, tensors_in
 from shardwright.compiler.trace.tensor import Traced
@@ -23,6 +23,7 @@ class Recorder:
         self.builder = builder
         self.stand_ins: dict[int, Traced] = {}
         """For each of the module's own tensors, by its id."""
+        self.buffers: set[Slot] = set()
 
     def adopt(self, tensor: torch.Tensor) -> Traced:
         """The traced form of any tensor that the model's code uses."""

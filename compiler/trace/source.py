@@ -22,7 +22,7 @@ from shardwright.ir.graph import Origin
 _LIBRARIES = tuple(
     package.__path__[0] + os.sep for package in (torch, numpy, backends, compiler, ir, passes)
 )
-_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ", "<string>")
 
 
 @cache

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_parameter_registration_hook,
@@ -22,6 +22,9 @@ from shardwright.compiler.trace.source import is_user_file, location
 from shardwright.compiler.trace.tensor import Traced
 from shardwright.ir.aten import type_of
 from shardwright.ir.diagnostics import UserError
+
+_PADDING_ADVICE = "warn_if_padding_and_no_attention_mask"
+"""A method of transformers' models that reads the token ids, only to log a warning."""
 
 
 def declare_weights(
@@ -43,46 +46,75 @@ def declare_weights(
     for name, buffer in root.named_buffers():
         owner = f"the buffer `{name}`"
         value = buffer_values.get(name, buffer)
-        if value.is_meta:
-            declare(name, buffer, owner, varies=owner)
-        else:
-            declare(name, buffer, owner, varies=None, value=value.to("cpu", buffer.dtype))
+        facts = {"varies": owner} if value.is_meta else {"varies": None, "value": value}
+        recorder.buffers.add(declare(name, buffer, owner, **facts).slot)
 
 
 @contextmanager
 def lend_weights(recorder: Recorder, root: nn.Module) -> Iterator[None]:
     """Put the stand-ins in the module. Afterwards its attributes are as they were."""
-    members = set(root.modules())
 
     def check_assignment(module: nn.Module, name: str, new: torch.Tensor | None) -> None:
         old = getattr(module, name, None)
-        if new is not old and not _is_harmless(recorder, old, new):
-            owner = old.slot.owner if isinstance(old, Traced) and module in members else ""
-            memory.refuse_state(recorder.builder, owner or f"the module's `{name}`")
+        if new is old:
+            return
+        nodes = [x.node if isinstance(x, Traced) else None for x in (old, new)]
+        if any(isinstance(x, nn.Parameter) for x in (old, new)) or not memory.may_reset(*nodes):
+            owner = old.slot.owner if isinstance(old, Traced) else ""
+            memory.refuse_state(recorder.builder, owner or f"a module's `{name}`")
 
     with ExitStack() as undo:
-        for module in members:
+        for module in root.modules():
             undo.callback(_restore, vars(module), dict(vars(module)))
             for table in private.tensor_tables(module):
                 undo.callback(_restore, table, dict(table))
                 table.update({k: recorder.stand_ins.get(id(x), x) for k, x in table.items()})
+            if hasattr(type(module), _PADDING_ADVICE):
+                vars(module)[_PADDING_ADVICE] = lambda *args, **kwargs: None
         undo.enter_context(register_module_buffer_registration_hook(check_assignment))
         undo.enter_context(register_module_parameter_registration_hook(check_assignment))
         yield
 
 
-def _is_harmless(recorder: Recorder, old: Any, new: torch.Tensor | None) -> bool:
-    """Whether a buffer is only being set to a constant before its first use, as in every step."""
-    if isinstance(new, nn.Parameter) or isinstance(old, nn.Parameter):
-        return False
-    if isinstance(new, Traced) and new.node.meta["varies"]:
-        return False
-    return not (isinstance(old, Traced) and (old.node.users or old.node.meta.get("read")))
-
-
 def _restore(table: dict[str, Any], contents: dict[str, Any]) -> None:
     table.clear()
     table.update(contents)
+
+
+def attributes(root: nn.Module) -> dict[str, Any]:
+    """The numbers and tensors that the modules hold, by path."""
+    return {
+        f"{path}.{name}".lstrip("."): held
+        for path, module in root.named_modules()
+        for table in (vars(module), *private.tensor_tables(module))
+        for name, held in table.items()
+        if isinstance(held, int | float | torch.Tensor)
+    }
+
+
+def refuse_carried_state(changed: list[str], first: fx.Node, run: Callable[[], fx.Node]) -> None:
+    """Refuse a model whose second step would differ from its first.
+
+    Most attributes that a forward sets are harmless: cached masks, values kept for inspection.
+    A second call tells those from counters and from memories of the previous batch.
+    """
+    graph = first.graph
+    length = len(graph.nodes)
+    second = run()
+    numbers: dict[fx.Node, int] = {}
+    computations: dict[tuple[Any, str], int] = {}
+    for node in graph.nodes:
+        arguments = fx.map_arg((node.args, node.kwargs), lambda x: {numbers[x]})
+        numbers[node] = computations.setdefault((node.target, repr(arguments)), len(computations))
+    if numbers[first] != numbers[second]:
+        raise UserError(
+            "the model computes something else when it is called a second time",
+            key="model",
+            note=f"its forward changes {', '.join(f'`{name}`' for name in changed[:3])}",
+            help="keep nothing between calls; the program runs the same operators in every step",
+        )
+    for node in reversed(list(graph.nodes)[length:]):
+        graph.erase_node(node)
 
 
 def refuse_backward_hooks(root: nn.Module) -> None:
