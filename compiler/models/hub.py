@@ -1,12 +1,17 @@
 """Finds a Hugging Face model's folder, and fetches from the hub only the files that are used."""
 
-import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.utils import disable_progress_bars
 
-from shardwright.backends.runtime.weight_files import FILE_NAMES
+from shardwright.backends.runtime.errors import UsageError
+from shardwright.backends.runtime.weight_files import FILE_NAMES, list_files
 from shardwright.ir.diagnostics import UserError
 
 _VOCABULARY = ("tokenizer.json", "tokenizer*.model", "spiece.model", "vocab.json", "vocab.txt")
@@ -37,7 +42,8 @@ def fetch_description(name: str) -> Path:
             help="give the folder that holds config.json, or a hub name",
         )
     else:
-        folder = _download(name, ["config.json", *_COMPANIONS])
+        with _explaining_errors(name), disable_progress_bars():
+            folder = Path(snapshot_download(name, allow_patterns=["config.json", *_COMPANIONS]))
     if not (folder / "config.json").is_file():
         raise UserError(f"`{name}` has no config.json", key="model.hf")
     return folder
@@ -45,19 +51,22 @@ def fetch_description(name: str) -> Path:
 
 def fetch_weights(name: str, folder: Path) -> None:
     """Brings the weights into `folder`, in the first format that the model has."""
-    is_remote = not Path(name).is_dir()
+    fetch = partial(hf_hub_download, name, revision=folder.name)  # A snapshot's name is its commit.
     for file in FILE_NAMES:
-        if is_remote:
-            _download(name, [file], revision=folder.name)  # A snapshot is named by its commit.
+        if not Path(name).is_dir():
+            with _explaining_errors(name):
+                try:
+                    fetch(file)
+                except EntryNotFoundError:
+                    continue
+                for shard in list_files(folder / file):
+                    fetch(shard.relative_to(folder).as_posix())
         if (folder / file).exists():
-            if is_remote and file.endswith(".json"):
-                shards = json.loads((folder / file).read_bytes())["weight_map"].values()
-                _download(name, sorted(set(shards)), revision=folder.name)
             return
     raise UserError(
         f"`{name}` has no weights",
         key="model.hf",
-        note=f"looked for {', '.join(FILE_NAMES)}",
+        note=f"none of {', '.join(FILE_NAMES)} is in {folder}, or could be fetched",
         help="set model.pretrained=false to start from fresh weights",
     )
 
@@ -73,10 +82,11 @@ def has_tokenizer(folder: Path) -> bool:
     return any(fnmatch(name, pattern) for name in names for pattern in _VOCABULARY)
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+@contextmanager
+def _explaining_errors(name: str) -> Iterator[None]:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
+        yield
+    except (OSError, ValueError, UsageError) as error:
         raise UserError(
             f"`{name}` is not a folder, and cannot be fetched from the Hugging Face hub",
             key="model.hf",

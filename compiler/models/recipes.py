@@ -77,7 +77,7 @@ class NoRecipe(Exception):
 
 def find_recipe(calls: list[Call], view: View) -> Recipe:
     """The recipe for `view`, given the calls that made it."""
-    reader = _Reader()
+    reader = _Reader(view)
     for call in calls:
         try:
             reader.follow(call)
@@ -99,9 +99,10 @@ def fills_everything(recipe: Recipe, shape: tuple[int, ...]) -> bool:
 
 
 class _Reader:
-    """Follows calls, keeping a recipe for each storage in the layout of its first whole view."""
+    """Follows calls, keeping for each storage a whole view of it and that view's recipe."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: View) -> None:
+        self.target = target
         self.storages: dict[torch.UntypedStorage, tuple[View, Recipe]] = {}
 
     def follow(self, call: Call) -> None:
@@ -115,6 +116,8 @@ class _Reader:
         elif name in _FILLS:
             op, *numbers = _FILLS[name](arguments)
             self.write(result, (Step(op, self.numbers(numbers), draw=call.draw),))
+        elif name == "copy" and isinstance(arguments["src"], View) and arguments["src"] == result:
+            pass  # `x[i] *= 2` ends by assigning the slice to itself.
         elif name in ("clone", "_to_copy", "copy"):
             self.write(result, self.copied(arguments.get("src", arguments["self"]), result))
         elif name == "cat":
@@ -142,10 +145,13 @@ class _Reader:
         return _moved(recipe, view)
 
     def write(self, view: View, recipe: Recipe) -> None:
-        if view.is_whole:
-            self.storages[view.storage] = (view, recipe)
-        else:
+        if not view.is_whole:
             self.append(view, _moved(recipe, view))
+        elif view != self.target and view.storage is self.target.storage and self.target.is_whole:
+            # Kept in its final layout, since later boxes could not be carried over to that.
+            self.storages[view.storage] = (self.target, _moved(recipe, view))
+        else:
+            self.storages[view.storage] = (view, recipe)
 
     def append(self, view: View, steps: Recipe) -> None:
         if view.storage not in self.storages:

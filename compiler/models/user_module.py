@@ -19,8 +19,7 @@ from shardwright.compiler.models.source import Constructed
 from shardwright.ir.diagnostics import Location, UserError
 
 _KEY = "model.module"
-_LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-_LIBRARIES += [str(Path(__file__).parents[1]), "<"]  # The compiler, and frozen modules.
+_LIBRARIES = [Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]]
 
 
 def construct_user_module(settings: Mapping[str, Any], folder: Path) -> Constructed:
@@ -138,4 +137,6 @@ def _users_line(error: BaseException) -> Location | None:
 
 
 def _is_users(path: str) -> bool:
-    return not path.startswith(tuple(_LIBRARIES))
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+    is_library = is_installed or any(map(Path(path).is_relative_to, _LIBRARIES))
+    return not is_library and Path(path).exists()
