@@ -116,7 +116,3 @@ def test_results_arrive_only_in_wait():
 def test_a_function_imported_before_the_fork_is_strict_too():
     with pytest.raises(RankFailure, match="contiguous"):
         run_ranks(2, in_world, lambda rank: imported_all_reduce(torch.ones(4)[::2]))
-
-
-def test_a_program_that_asks_is_told_that_it_runs_on_nccl():
-    assert run_ranks(1, in_world, lambda rank: dist.get_backend()) == ["nccl"]

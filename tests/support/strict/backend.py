@@ -261,7 +261,6 @@ class StrictBackend:
         )
         stand_ins = {
             "P2POp": self.p2p_op,
-            "get_backend": lambda group=None: "nccl",  # a program that asks takes its NCCL path
             **{name: getattr(self, name) for name in methods},
             **dict.fromkeys(ALL_GATHER, self.all_gather),
             **dict.fromkeys(REDUCE_SCATTER, self.reduce_scatter),
