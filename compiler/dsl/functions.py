@@ -76,7 +76,7 @@ def rotary(x: Tensor, heads: Size, theta: Positive = 10000) -> Tensor:
         raise UserError(f"rotary turns features in pairs, but each head has {size}")
     exponents = torch.arange(0, size, 2, dtype=torch.float32, device=x.device) / size
     places = torch.arange(length, dtype=torch.float32, device=x.device)
-    angles = places[:, None, None] * (1.0 / theta**exponents)
+    angles = places[:, None, None] * (theta**exponents).reciprocal()
     angles = torch.cat((angles, angles), dim=-1)
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     # Spelled as transformers spells it: the compiler recognises this form.

@@ -35,7 +35,8 @@ def build_model(spec: str, args: Mapping[str, Any]) -> nn.Module:
     except RecursionError:
         raise source.error(f"`{name}` is nested too deeply to build", name) from None
     if len(model._inputs) != 1 or model._results is not None:
-        (forward,) = definitions.nodes[name].find_data("forward")
+        members = definitions.nodes[name].children[2:]
+        (forward,) = (node for node in members if node.data == "forward")
         raise source.error(
             "a model's `forward` must take token ids and return logits, one tensor each", forward
         )

@@ -18,6 +18,9 @@ _QUOTED = r'"(?:\\.|[^"\\])*"'
 _PLAIN = rf"(?:[\w*.]|{_QUOTED})+"
 _BRACES = rf'\{{(?:{_QUOTED}|[^{{}}"])*\}}'
 
+_Row = tuple[tuple[str, ...], ...]
+"""The names to choose from at each position of a path."""
+
 
 @dataclass(frozen=True)
 class Pattern:
@@ -53,14 +56,18 @@ class ModuleTree:
             self._children[parent].append(name)
 
     def match(self, pattern: Pattern) -> list[str]:
-        """The modules that a pattern names. One that has several paths goes by its first."""
+        """The paths that a pattern names. A module that is used in two places has two."""
         if pattern.text == EVERYTHING:
-            return list(filter(None, self._first_path.values()))
+            return list(filter(None, self.modules))
         found: set[str] = set()
         # Each choice in braces has to match, or a typo in one would pass unseen.
         for text in _expand(re.findall(f"{_BRACES}|{_PLAIN}", pattern.text), pattern.at):
             found |= self._match_anywhere(_parts(text, pattern.at), pattern)
-        return self.in_order(self._first_path[id(self.modules[path])] for path in found)
+        return self.in_order(found)
+
+    def first_path(self, path: str) -> str:
+        """The path by which a module's parameters are known."""
+        return self._first_path[id(self.modules[path])]
 
     def in_order(self, paths: Iterable[str]) -> list[str]:
         return sorted(set(paths), key=self._order.__getitem__)
@@ -70,20 +77,22 @@ class ModuleTree:
         owners = []
         for path in paths:
             if list(self.modules[path].parameters(recurse=False)):
-                owners.append(self._first_path[id(self.modules[path])])
+                owners.append(path)
             else:
                 owners += self.parameter_owners(_join(path, name) for name in self._children[path])
         return owners
 
     def compress(self, paths: Iterable[str]) -> list[str]:
         """A few patterns that together match exactly these paths."""
-        rows = [tuple((name,) for name in path.split(".")) for path in self.in_order(paths)]
+        rows: list[_Row] = [
+            tuple((name,) for name in path.split(".")) for path in self.in_order(paths)
+        ]
         depth = max(map(len, rows), default=0)
         for numbered, position in itertools.product((True, False), reversed(range(depth))):
             rows = _merge(rows, position, numbered)
         return [".".join(self._spell(row, at) for at in range(len(row))) for row in rows]
 
-    def _spell(self, row: Sequence[tuple[str, ...]], position: int) -> str:
+    def _spell(self, row: _Row, position: int) -> str:
         names = row[position]
         if not _is_index(names[0]):
             spelled = list(map(quote_path, names))
@@ -226,9 +235,7 @@ def _name_regex(part: str, at: Location) -> re.Pattern[str]:
     return re.compile(regex, re.DOTALL)
 
 
-def _merge(
-    rows: Sequence[tuple[tuple[str, ...], ...]], position: int, numbered: bool
-) -> list[tuple[tuple[str, ...], ...]]:
+def _merge(rows: Sequence[_Row], position: int, numbered: bool) -> list[_Row]:
     """Joins rows that differ only at `position`, where they all have numbers or all have names."""
     groups = defaultdict(list)
     for row in rows:

@@ -7,15 +7,13 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 from lark.lark import PostLex
 
 from shardwright import conf
 from shardwright.ir.diagnostics import Location, UserError, nearest
-
-Node = Tree[Any]
 
 SHIPPED_MODELS = Path(conf.__file__).parent / "models"
 
@@ -30,6 +28,12 @@ _TERMINALS = {
     "STRING": "a quoted text",
     "PATTERN": "a module path",
 }
+
+
+class Node(Tree[Token]):
+    """A node of the syntax tree. Its rule in the grammar says what each child is."""
+
+    children: list[Any]
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ def parse_file(path: Path, key: str) -> tuple[Source, Node]:
         raise UserError(f"cannot read {path}: {error.strerror}", key=key) from None
     source = Source(str(path), _decode(data))
     try:
-        return source, _parser().parse(source.text)
+        return source, cast(Node, _parser().parse(source.text))
     except UnexpectedToken as error:
         raise _unexpected_token(source, error) from None
     except UnexpectedCharacters as error:
@@ -150,6 +154,7 @@ def _parser() -> Lark:
         parser="lalr",
         postlex=_JoinBracketedLines(),
         propagate_positions=True,
+        tree_class=Node,
     )
 
 

@@ -34,7 +34,7 @@ def tree():
         ('odd."my head"', ["odd.my head"]),
         ('odd."a*"', ["odd.a*"]),
         ("odd.a*", ["odd.a*", "odd.ab"]),
-        ("alias", ["head"]),
+        ("alias", ["alias"]),
     ],
 )
 def test_match(tree, pattern, paths):
