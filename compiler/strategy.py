@@ -223,7 +223,7 @@ def _splits(
         paths = tree.match(pattern)
         if settings["parallel.tp"] == 1:
             raise _missing_axis("tp", "split layers over", pattern)
-        for path in map(tree.first_path, tree.parameter_owners(paths) if kind == "none" else paths):
+        for path in tree.parameter_owners(paths) if kind == "none" else paths:
             earlier, at = splits.setdefault(path, (kind, pattern.at))
             if earlier != kind:
                 raise UserError(

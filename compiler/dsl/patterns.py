@@ -48,7 +48,6 @@ class ModuleTree:
 
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules(remove_duplicate=False))
-        self._first_path = {id(module): path for path, module in model.named_modules()}
         self._order = {path: index for index, path in enumerate(self.modules)}
         self._children: dict[str, list[str]] = {path: [] for path in self.modules}
         for path in filter(None, self.modules):
@@ -64,10 +63,6 @@ class ModuleTree:
         for text in _expand(re.findall(f"{_BRACES}|{_PLAIN}", pattern.text), pattern.at):
             found |= self._match_anywhere(_parts(text, pattern.at), pattern)
         return self.in_order(found)
-
-    def first_path(self, path: str) -> str:
-        """The path by which a module's parameters are known."""
-        return self._first_path[id(self.modules[path])]
 
     def in_order(self, paths: Iterable[str]) -> list[str]:
         return sorted(set(paths), key=self._order.__getitem__)

@@ -204,10 +204,10 @@ def test_a_strategy_file_needs_a_strategy_block():
         resolve(None, "strategy=plan.sw")
 
 
-def test_a_layer_used_twice_has_one_split_and_two_places_to_cut():
+def test_a_layer_used_twice_goes_by_the_path_that_was_written():
     Path("net.sw").write_text("""
         model M { step = Linear(4, 4); loop = step * 2; forward(ids) { return loop(ids) } }
         strategy { mesh tp=2, pp=2; split loop.* by row over tp; cut before loop.1 }
     """)
     strategy = resolve(model="model: {spec: net.sw}\n")
-    assert (strategy.splits, strategy.cuts) == ({"step": "row"}, ("loop.1",))
+    assert (strategy.splits, strategy.cuts) == ({"loop.0": "row", "loop.1": "row"}, ("loop.1",))
