@@ -1,5 +1,6 @@
 """Traces a custom `autograd.Function` as one node that holds its forward and its backward."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -47,10 +48,7 @@ def apply(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
         run, _, *operands = args  # What to recompute is the strategy's choice.
         return run(*operands)
     if kwargs:
-        builder.refuse(
-            f"`{function.__name__}.apply` is given keyword arguments",
-            help="pass them by position",
-        )
+        args = _by_position(function, args, kwargs)
     builder.locate()
     with untraced():
         args = tuple(recorder.adopt(x) if isinstance(x, torch.Tensor) else x for x in args)
@@ -61,9 +59,22 @@ def apply(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
     return _Call(recorder, function, context, args).record()
 
 
+def _takes_context(function: Any) -> bool:
+    return function.setup_context is torch.autograd.Function.setup_context
+
+
+def _by_position(function: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    context = [None] * _takes_context(function)
+    bound = inspect.signature(function.forward).bind(*context, *args, **kwargs)
+    bound.apply_defaults()
+    if bound.kwargs:
+        raise TypeError(f"{function.__name__}.forward has keyword-only arguments")
+    return bound.args[len(context) :]
+
+
 @torch.no_grad()
 def _run_forward(function: Any, context: Context, args: Sequence[Any]) -> Any:
-    if function.setup_context is torch.autograd.Function.setup_context:
+    if _takes_context(function):
         return function.forward(context, *args)
     returned = function.forward(*args)
     function.setup_context(context, tuple(args), returned)

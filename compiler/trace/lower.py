@@ -92,7 +92,7 @@ class _Lowering:
         self.ops.append(Op(kind, args, kwargs, results, node.meta["origin"], regions))
 
     def _arguments(self, user: fx.Node, arguments: Any) -> Any:
-        def value_of(node: fx.Node) -> Value:
+        def value_of(node: fx.Node) -> Any:
             if node not in self.values:  # A weight enters right before its first use.
                 weight = self.values[node] = Value(node.meta["type"])
                 origin = user.meta.get("origin", node.meta["origin"])

@@ -29,7 +29,7 @@ class EmptyTensor(torch.Tensor):
         )
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError("this tensor was left behind by a trace and holds no data")
 
     def take_shape_of(self, other: "EmptyTensor") -> None:
@@ -67,11 +67,11 @@ def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
 
     The patch sits below `Function.apply`, which models often bind to a name at import.
     """
-    _SingleLevelFunction.apply = classmethod(handler)  # type: ignore[assignment]
+    _SingleLevelFunction.apply = classmethod(handler)  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        del _SingleLevelFunction.apply
+        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -84,7 +84,7 @@ def intercept_autocast(on_enable: Callable[[], None]) -> Iterator[None]:
             on_enable()
         return enter(context)
 
-    torch.autocast.__enter__ = checked_enter  # type: ignore[method-assign, assignment]
+    torch.autocast.__enter__ = checked_enter  # type: ignore[assignment]
     try:
         yield
     finally:
@@ -96,7 +96,7 @@ def schema(overload: Overload) -> torch.FunctionSchema:
 
 
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -123,5 +123,5 @@ def _needs_data(overload: Overload, args: Any, error: RuntimeError) -> bool:
     return kind_of(overload) in _DATA_DEPENDENT_COMPOSITES and "meta" in str(error).lower()
 
 
-def _nodes(args: Any, kwargs: Any) -> Any:
+def _nodes(args: Any, kwargs: Any) -> tuple[Any, Any]:
     return map_tensors((args, kwargs), lambda tensor: tensor.node)

@@ -73,7 +73,7 @@ class Shapes:
         return returned
 
 
-def _key(arg: Any) -> Hashable:
+def _key(arg: Any) -> tuple[Any, ...]:
     if isinstance(arg, torch.Tensor):
         return arg.shape, arg.stride(), arg.dtype
     if isinstance(arg, list | tuple):

@@ -21,7 +21,7 @@ from shardwright.compiler.trace.recorder import Recorder
 from shardwright.compiler.trace.source import is_user_file, location
 from shardwright.compiler.trace.tensor import Traced
 from shardwright.ir.aten import type_of
-from shardwright.ir.diagnostics import UserError
+from shardwright.ir.diagnostics import Location, UserError
 
 _PADDING_ADVICE = "warn_if_padding_and_no_attention_mask"
 """A method of transformers' models that reads the token ids, only to log a warning."""
@@ -101,10 +101,10 @@ def refuse_carried_state(changed: list[str], first: fx.Node, run: Callable[[], f
     graph = first.graph
     length = len(graph.nodes)
     second = run()
-    numbers: dict[fx.Node, int] = {}
+    numbers: dict[fx.Node, int] = {}  # Equal for nodes that compute the same thing.
     computations: dict[tuple[Any, str], int] = {}
     for node in graph.nodes:
-        arguments = fx.map_arg((node.args, node.kwargs), lambda x: {numbers[x]})
+        arguments = fx.map_arg((node.args, node.kwargs), lambda x: f"%{numbers[x]}")
         numbers[node] = computations.setdefault((node.target, repr(arguments)), len(computations))
     if numbers[first] != numbers[second]:
         raise UserError(
@@ -149,7 +149,7 @@ def _generator_states() -> tuple[Any, ...]:
 def _watch_generators(run: Callable[[], Any]) -> None:
     before = _generator_states()
     lines: dict[FrameType, int] = {}
-    places = []
+    places: list[Location] = []
 
     def watch(frame: FrameType, event: str, arg: Any) -> Any:
         if places or not is_user_file(frame.f_code.co_filename):

@@ -85,7 +85,7 @@ class Traced(EmptyTensor):
             raise TypeError("only integer tensors of a single element can be used as an index")
         return self._read("__index__")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:

@@ -1,5 +1,6 @@
 """Custom autograd.Functions. Each backward here is not the derivative, so losing it shows."""
 
+import pytest
 import torch
 from torch.autograd.function import once_differentiable
 
@@ -94,6 +95,11 @@ def test_results_are_the_outputs_and_what_else_the_backward_needs():
     assert [value.type for value in forward.inputs + forward.outputs] == types[:8]
     assert [value.type for value in backward.inputs] == types
     assert [value.type for value in backward.outputs] == types[:3]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="`apply` may take no keyword arguments")
+def test_keyword_arguments():
+    assert_same_as_eager(Toy(lambda m, x: reverse(m.linear(x), strength=0.5)))
 
 
 def test_setup_context():
