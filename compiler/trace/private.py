@@ -84,7 +84,7 @@ def intercept_autocast(on_enable: Callable[[], None]) -> Iterator[None]:
             on_enable()
         return enter(context)
 
-    torch.autocast.__enter__ = checked_enter  # type: ignore[assignment]
+    torch.autocast.__enter__ = checked_enter  # type: ignore[method-assign]
     try:
         yield
     finally:
