@@ -177,7 +177,9 @@ def _path(node: Node, text: str, kind: PathKind, key: str) -> str:
             return text
     if kind in (PathKind.OUTPUT, PathKind.PREFIX) or os.path.exists(path):
         return str(path)
-    start = "the working directory" if node.origin.source == "command line" else "the file's folder"
+    start = (
+        "the file's folder" if node.origin.at and node.origin.at.line else "the working directory"
+    )
     match = nearest(path.name, os.listdir(path.parent)) if os.path.isdir(path.parent) else None
     raise node.error(
         f"`{key}` names {shown(path)}, which does not exist",

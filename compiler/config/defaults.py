@@ -8,7 +8,6 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import hydra
@@ -20,7 +19,7 @@ from hydra.types import RunMode
 from omegaconf.errors import OmegaConfBaseException
 
 from shardwright.compiler.config.keys import KEY_TYPES, either
-from shardwright.compiler.config.nodes import Node, Origin, absolute, shown
+from shardwright.compiler.config.nodes import Node, Source, absolute, shown
 from shardwright.compiler.config.overrides import Override
 from shardwright.compiler.config.search_path import (
     ACTIVE,
@@ -36,7 +35,7 @@ DEFAULT_GROUPS = {"model": None, "optimizer": "adamw", "parallel": "single", "cl
 
 _ROOT = "_shardwright_"
 _PRIMARY = "_config_"
-_HYDRA_ERRORS = (HydraException, OmegaConfBaseException, ValueError, RecursionError)
+_HYDRA_ERRORS = (HydraException, OmegaConfBaseException, ValueError, AssertionError, RecursionError)
 
 
 def expand_defaults(
@@ -52,6 +51,9 @@ def expand_defaults(
             with suppress(*_HYDRA_ERRORS):
                 _compute([_PRIMARY], [])
         listed = {group for group, _ in _entries(search)}
+        for choice in choices:
+            if choice.prefix == "~" and choice.key not in listed:
+                raise UserError(f"no `defaults` list has `{choice.key}`", at=choice.at)
         implied = {
             group: option
             for group, option in DEFAULT_GROUPS.items()
@@ -64,16 +66,15 @@ def expand_defaults(
         except _HYDRA_ERRORS as error:
             raise _explain(error, search, choices) from None
 
-    defaults = {f"{group}/{option}" for group, option in implied.items()}
-    defaults -= {f"{group}/{option}" for group, option in options.items()}
-    layers = []
-    for result in results:
-        if document := search.documents.get(result.config_path):
-            settings = document.settings
-            if result.config_path in defaults:
-                settings = Node.of(settings.plain(), Origin("default", settings.origin.folder))
-            layers.append(settings.nested(result.package))
-    return layers
+    sources: dict[str, Source] = {f"{group}/{name}": "default" for group, name in implied.items()}
+    sources |= {f"{group}/{name}": "command line" for group, name in options.items()}
+    return [
+        document.settings.credited_to(sources.get(result.config_path, "file")).nested(
+            result.package
+        )
+        for result in results
+        if (document := search.documents.get(result.config_path))
+    ]
 
 
 @contextmanager
@@ -125,9 +126,9 @@ def _option(choice: Override, search: SearchPath) -> str | list[str]:
     if choice.prefix == "~":
         return []
     if isinstance(option, list):
-        return [_option(dataclasses.replace(choice, value=str(o)), search) for o in option]
+        return [str(_option(dataclasses.replace(choice, value=str(o)), search)) for o in option]
     if option.endswith(SUFFIXES):
-        path = absolute(option, Path.cwd())
+        path = absolute(option, choice.folder)
         if path.is_file():
             name = f"_file{len(search.documents)}_"
             search.documents[f"{group}/{name}"] = Document.read(path)
@@ -170,7 +171,8 @@ def _explain(error: Exception, search: SearchPath, choices: Sequence[Override]) 
             help=f"did you mean `{match}`?" if match else f"put {missing}.yaml beside the config",
         )
     lists = [document.defaults for document in search.documents.values() if document.defaults]
-    at = [node.origin.at for node in lists if node.origin.at] or [choice.at for choice in choices]
+    at = list(dict.fromkeys(node.origin.at for node in lists if node.origin.at))
+    at = at or [choice.at for choice in choices]
     if isinstance(error, RecursionError) or "RecursionError" in str(error):
         return UserError("the `defaults` lists form a cycle", at=at, help="remove one entry")
     reason = re.sub(rf"In '?{_PRIMARY}'?: | in '{_PRIMARY}'", "", str(error)).strip()

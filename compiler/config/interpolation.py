@@ -28,6 +28,8 @@ def escape(data: Any) -> Any:
 def _check_values(node: Node, key: str) -> None:
     """Finds the values for which OmegaConf would refuse the whole tree."""
     for name, child in node.children():
+        if not isinstance(name, str | int | float):
+            raise node.error(f"the keys of `{key}` must be text or numbers", key)
         _check_values(child, join(key, name))
     if node.value == MISSING:
         raise node.error(f"`{key}` has no value", key, help=f"add `{key}=...` to the command")

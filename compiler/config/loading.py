@@ -59,9 +59,9 @@ class LoadedConfig:
     def to_yaml(self) -> str:
         """Every setting, resolved, as a file that loads to the same config."""
         data = dataclasses.asdict(self.config)
-        if self.config.strategy:
-            # Written out, these defaults would contradict what the strategy file says.
-            for section in ("parallel", "memory"):
+        if self.config.strategy or (self.config.model.spec or "").endswith(".sw"):
+            # Written out, these defaults could contradict a strategy block.
+            for section in ("parallel", "memory", "backend"):
                 names = [n for n in data[section] if self.source(f"{section}.{n}") != "default"]
                 data[section] = {name: data[section][name] for name in names}
         return OmegaConf.to_yaml(escape(data))
@@ -154,7 +154,7 @@ def _compose(document: Document, search: SearchPath, run: Sequence[Override], na
 def _chosen_file(override: Override) -> Path | None:
     if not (isinstance(override.value, str) and override.value.endswith(SUFFIXES)):
         return None
-    path = absolute(override.value, Path.cwd())
+    path = absolute(override.value, override.folder)
     return path if path.is_file() else None
 
 

@@ -74,8 +74,8 @@ class Node:
         """Hydra's merge: mappings combine key by key, and anything else is replaced."""
         if other.value == MISSING and self.is_set():
             return self
-        if self.is_mapping and other.value is None:  # a heading with nothing under it
-            return self
+        if self.is_mapping and other.value is None and (other.text == "" or not self.is_set()):
+            return self  # a heading with nothing under it
         if not (self.is_mapping and other.is_mapping):
             return other
         children = dict(self.value)
@@ -98,6 +98,17 @@ class Node:
         if isinstance(self.value, list):
             return dataclasses.replace(self, value=list(children.values()))
         return Node(children, self.origin if self.is_mapping or new is None else new.origin)
+
+    def credited_to(self, source: Source) -> "Node":
+        """The same values, counted as coming from `source`. A default has no place."""
+        value = self.value
+        if isinstance(value, dict | list):
+            children = {name: child.credited_to(source) for name, child in self.children()}
+            value = children if self.is_mapping else list(children.values())
+        origin = dataclasses.replace(self.origin, source=source)
+        return Node(
+            value, Origin(source, origin.folder) if source == "default" else origin, self.text
+        )
 
     def nested(self, key: str) -> "Node":
         """A tree that holds this node alone, under the dotted key."""

@@ -32,13 +32,14 @@ class Override:
     """The value as it was typed."""
     at: Location
     swept: bool = False
+    folder: Path = dataclasses.field(default_factory=Path.cwd)
 
     def __str__(self) -> str:
         return self.prefix + self.key + ("" if self.text is None else f"={self.text}")
 
     @property
     def node(self) -> Node:
-        node = Node.of(self.value, Origin("command line", Path.cwd(), self.at, self.at))
+        node = Node.of(self.value, Origin("command line", self.folder, self.at, self.at))
         return dataclasses.replace(node, text=self.text)
 
     def chooses_group(self, search: SearchPath) -> bool:
@@ -75,8 +76,8 @@ def _alternatives(argument: str, search: SearchPath, multirun: bool) -> list[Ove
     if sweep.is_interval_sweep():
         help = "list the values, as in 1,2,4, or use range(start,stop,step)"
         raise UserError("an interval cannot be swept", at=at, help=help)
-    if isinstance(sweep.value(), hydra_types.Glob):
-        texts = sweep.value().filter(search.options(override.key))
+    if isinstance(glob := sweep.value(), hydra_types.Glob):
+        texts = glob.filter(search.options(override.key))
     else:
         texts = list(sweep.sweep_string_iterator())
     if not texts:

@@ -1,5 +1,6 @@
 """Finds the files that `defaults:` lists name, and serves them to Hydra."""
 
+import os
 import re
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -50,14 +51,14 @@ class SearchPath:
         if name not in self.documents:
             suffixes = ("",) if name.endswith(SUFFIXES) else SUFFIXES
             paths = (folder / (name + suffix) for folder in self.folders for suffix in suffixes)
-            path = next((path for path in paths if path.is_file()), None)
+            path = next((path for path in paths if os.path.isfile(path)), None)
             if path is None:
                 return None
             self.documents[name] = Document.read(path)
         return self.documents[name]
 
     def is_group(self, name: str) -> bool:
-        return any((folder / name).is_dir() for folder in self.folders)
+        return any(os.path.isdir(folder / name) for folder in self.folders)
 
     def options(self, group: str) -> list[str]:
         files = (path for folder in self.folders for path in (folder / group).glob("*"))

@@ -7,14 +7,16 @@ from typing import Any
 
 import yaml
 
-from shardwright.compiler.config.nodes import Node, Origin, Source, shown
+from shardwright.compiler.config.nodes import Node, Origin, shown
 from shardwright.ir.diagnostics import Location, UserError
 
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*$")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?(\d+(_\d+)*)?|\.\d+)([eE][-+]?\d+)?$")
+_LAYOUT = re.compile(r"^[ \xa0]*(-[ \xa0]+)?([\w.-]+:[ \xa0]+)?", re.MULTILINE)
 
 _SYNTAX_HINTS = {
+    "'`'": "remove the ``` lines around the config",
     "'\\t'": "indent with spaces, not tabs",
     "alias": "put quotes around text that starts with *",
     "mapping values are not allowed": "check the indentation, and that each key ends in `: `",
@@ -34,21 +36,20 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         at = Location(shown(path), data.count(b"\n", 0, error.start) + 1)
         raise UserError("the file is not UTF-8 text", at=at, help="save it as UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text)
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), re.sub(r"\r\n?", "\n", text))
 
 
-def parse(text: str, path: Path, source: Source = "file") -> Node:
+def parse(text: str, path: Path) -> Node:
     """The file's settings, as a mapping."""
-    return _Reader(text, path, source).read()
+    return _Reader(text, path).read()
 
 
 class _Reader:
-    def __init__(self, text: str, path: Path, source: Source) -> None:
+    def __init__(self, text: str, path: Path) -> None:
         self.text = text
         self.lines = text.split("\n")
         self.path = path
-        self.source = source
-        self.constructor = yaml.constructor.SafeConstructor()
 
     def read(self) -> Node:
         try:
@@ -58,7 +59,7 @@ class _Reader:
                 if document.tag != _TAG + "null"
             ]
             if not documents:
-                return Node({}, Origin(self.source, self.path.parent))
+                return Node({}, Origin("file", self.path.parent))
             if len(documents) > 1:
                 raise UserError(
                     "the file holds more than one YAML document",
@@ -87,9 +88,9 @@ class _Reader:
             help = "to include another file, name it under `defaults:`"
             raise UserError(f"the YAML tag `{item.tag}` is not supported", at=at, help=help)
         if isinstance(item, yaml.ScalarNode):
-            origin = Origin(self.source, self.path.parent, at, key_at)
+            origin = Origin("file", self.path.parent, at, key_at)
             return Node(self.scalar(item), origin, item.value)
-        origin = Origin(self.source, self.path.parent, key_at or at, key_at)
+        origin = Origin("file", self.path.parent, key_at or at, key_at)
         if isinstance(item, yaml.MappingNode):
             return Node(self.mapping(item, (*parents, item)), origin)
         return Node([self.node(entry, None, (*parents, item)) for entry in item.value], origin)
@@ -123,10 +124,12 @@ class _Reader:
             return int(item.value)
         if _FLOAT.match(item.value):
             return float(item.value)
+        if item.value.lower() in (".inf", "-.inf"):
+            return float(item.value.replace(".", ""))
         if item.tag == _TAG + "null":
             return None
         if item.tag == _TAG + "bool":
-            return self.constructor.bool_values.get(item.value.lower(), item.value)
+            return yaml.SafeLoader.bool_values.get(item.value.lower(), item.value)
         return item.value
 
     def place(self, start: Any, end: Any = None) -> Location:

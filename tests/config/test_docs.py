@@ -1,0 +1,32 @@
+import re
+import shlex
+from pathlib import Path
+
+import yaml
+
+from shardwright.compiler.config import load_configs
+from shardwright.compiler.config.keys import KEY_TYPES, default_of
+from shardwright.compiler.config.support import DEFAULT_ONLY
+
+REFERENCE = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
+
+
+def test_the_reference_lists_exactly_the_working_keys_with_their_defaults():
+    keys = REFERENCE.partition("\n## Keys\n")[2].partition("\n## ")[0]
+    rows = dict(re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", keys, re.MULTILINE))
+    assert set(rows) == set(KEY_TYPES) - set(DEFAULT_ONLY)
+    del rows["out"]
+    for key, text in rows.items():
+        default = default_of(key)
+        assert yaml.safe_load(text) == (list(default) if isinstance(default, tuple) else default)
+
+
+def test_the_examples_load(write):
+    for name, text in re.findall(r"```yaml\n# (\S+)\n(.*?)```", REFERENCE, re.DOTALL):
+        write(name, text)
+    commands = re.findall(r"^compile conf=(.*)", REFERENCE, re.MULTILINE)
+    assert commands
+    for command in commands:
+        conf, *words = shlex.split(command, comments=True)
+        overrides = [word for word in words if not word.startswith("-")]
+        load_configs(conf, overrides, multirun="--multirun" in words)
