@@ -89,7 +89,7 @@ def _prepare(
         name = written[source] = f"data/tokens-{number}{suffix}"
         files[name] = scratch / name
         _write_tokens(files[name], tokenizer, text, vocab, str(source or "the built-in text"))
-    names = [written.get(source, str(source)) for source in sources or [None]]
+    names = [written.get(source, str(source)) for source in sources] or [written[None]]
 
     paths = [files.get(name, Path(name)) for name in names]
     count = sum(path.stat().st_size // tokens.DTYPES[path.suffix].itemsize for path in paths)
@@ -134,7 +134,7 @@ def _load_tokenizer(source: str, name: str) -> _Tokenizer:
             key="data.tokenizer",
             note=str(error).strip().partition("\n")[0],
             help="give a hub name, or a folder that holds tokenizer.json",
-        ) from None
+        ) from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         # From a folder with a model's config alone, transformers makes an empty tokenizer.
         raise UserError(

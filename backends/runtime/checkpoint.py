@@ -33,26 +33,31 @@ class DamagedCheckpoint(UsageError):
 class CheckpointReader:
     """One checkpoint, written in any layout. Reading needs no process group and runs no code."""
 
+    record: dict[str, Any]
+    """The contents of checkpoint.json."""
+    tensors: Mapping[str, Any]
+    """Each stored tensor's metadata: its `.size` and its `.properties.dtype`."""
+    weights: Mapping[str, Any]
+    """The same for the model's tensors alone, in the model's order."""
+
     def __init__(self, path: Path) -> None:
         self.path = path = Path(path)
         try:
-            self.record: dict[str, Any] = json.loads((path / RECORD).read_text(encoding="utf-8"))
-            version = self.record["version"]
-            if version == VERSION:
-                self._metadata = read_metadata(path)
-                self.step: int = self.record["step"]
-                self.tensors: Mapping[str, Any] = self._metadata.state_dict_metadata
-                """Each stored tensor's metadata: its `.size` and its `.properties.dtype`."""
-                self.weights = {name: self.tensors[name] for name in self.record["weights"]}
-                """The same for the model's tensors alone, in the model's order."""
+            self.record = json.loads((path / RECORD).read_text(encoding="utf-8"))
+            if (version := self.record["version"]) != VERSION:
+                raise UsageError(
+                    f"the checkpoint has format {version}, but this program reads {VERSION}",
+                    at=str(path),
+                    help="use the release of Shardwright that wrote it",
+                )
+            self._metadata = read_metadata(path)
+            self.tensors = self._metadata.state_dict_metadata
+            self.weights = {name: self.tensors[name] for name in self.record["weights"]}
+            self.step: int = self.record["step"]
+        except UsageError:
+            raise
         except Exception as cause:  # a broken pickle can raise nearly anything
             raise DamagedCheckpoint(path, cause) from cause
-        if version != VERSION:
-            raise UsageError(
-                f"checkpoint {path.name} has format {version}, but this program reads {VERSION}",
-                at=str(path),
-                help="use the release of Shardwright that wrote it",
-            )
 
     def read(self, name: str) -> Tensor:
         """One whole tensor, on the CPU."""
@@ -80,7 +85,7 @@ def open_newest(run: Path) -> tuple[CheckpointReader | None, list[DamagedCheckpo
 
     A run with nothing but damaged checkpoints is an error: it must not pass for a new run.
     """
-    damaged = []
+    damaged: list[DamagedCheckpoint] = []
     for path in reversed(list_checkpoints(run).values()):
         try:
             return CheckpointReader(path), damaged

@@ -48,6 +48,7 @@ class Run:
         self._folder = options.run_dir
         self._steps = state.settings["train"]["steps"]
         self._metrics: Metrics | None = None
+        self._resumed_at = 0
         self._saved_step: int | None = None
         self._stop = _Stop.NONE
         self._started = self._step_started = time.perf_counter()
@@ -61,7 +62,7 @@ class Run:
             if checkpoint:
                 notes = state.restore(checkpoint, allow_data_change=options.allow_data_change)
                 mesh.print("\n  ".join([f"Resuming from {checkpoint.path}", *notes]))
-                self._saved_step = state.step
+                self._resumed_at = self._saved_step = state.step
             initial = InitialWeights(options.program, state.settings)
             state.model.initialise(initial, resuming=checkpoint is not None)
         newest = mesh.max(state.step)
@@ -181,8 +182,10 @@ class Run:
             _Stop.TIME: "--stop-after-minutes",
             _Stop.FILE: "the STOP file",
         }[self._stop]
-        if step >= self._steps:
-            outcome = f"Finished at step {step} (train.steps={self._steps})"
+        if self._resumed_at >= self._steps:
+            outcome = f"Already finished (raise train.steps above {step} to go on)"
+        elif step == self._steps:
+            outcome = f"Finished {step} steps"
         else:
             outcome = f"Stopped by {reason} at step {step} of {self._steps}"
         if metrics.first_loss is not None:

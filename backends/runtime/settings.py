@@ -97,27 +97,31 @@ LAUNCH_SETTINGS = {
 _REPLACES = {"train.steps": "epochs", "optimizer.warmup_steps": "warmup_ratio"}
 """Settings with a sibling that would otherwise take their place."""
 
+_USED_ONLY_BY = {
+    "betas": ("name", ("adamw", "adam")),
+    "eps": ("name", ("adamw", "adam")),
+    "momentum": ("name", ("sgd",)),
+    "decay_steps": ("schedule", ("linear", "cosine", "wsd")),
+    "min_lr": ("schedule", ("linear", "cosine", "wsd")),
+}
+"""Optimizer settings that take effect only where another one has one of some values."""
+
 _OPEN_ENDED = ("model.args.", "model.config.", "model.module.")
 _SCALAR = re.compile(r""" "(?:[^"\\]|\\.)*" | '[^']*' | [^\[\]{},:\s][^\[\]{},:]* """, re.VERBOSE)
 
 
 def read_settings(program: Path, overrides: Sequence[str] = ()) -> Settings:
     settings: Settings = json.loads((program / "settings.json").read_text(encoding="utf-8"))
+    compiled = dict(settings["optimizer"])
     for override in overrides:
         _apply(settings, override)
-    optimizer = settings["optimizer"]
-    if optimizer["momentum"] and optimizer["name"] != "sgd":
-        raise UsageError(
-            f"{optimizer['name']} has no `momentum`",
-            at="optimizer.momentum",
-            help="set optimizer.momentum=0 and use optimizer.betas, or set optimizer.name=sgd",
-        )
+    _check_optimizer(settings["optimizer"], compiled)
     return settings
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The user's settings by their dotted keys, without what the compiler added."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = prefix + name
         if key not in ("compile_command", "data.prepared"):
@@ -164,6 +168,22 @@ def _apply(settings: Settings, override: str) -> None:
     settings[section][name] = value
     if key in _REPLACES:
         settings[section][_REPLACES[key]] = None
+
+
+def _check_optimizer(options: Mapping[str, Any], compiled: Mapping[str, Any]) -> None:
+    for name, (other, users) in _USED_ONLY_BY.items():
+        if options[name] and options[name] != compiled[name] and options[other] not in users:
+            raise UsageError(
+                f"`optimizer.{name}` has no effect with optimizer.{other}={options[other]}",
+                at="the command line",
+                help=f"leave it out, or set optimizer.{other} to " + " or ".join(users),
+            )
+    if options["min_lr"] > options["lr"]:
+        raise UsageError(
+            f"`optimizer.min_lr` ({options['min_lr']}) is above `optimizer.lr` ({options['lr']})",
+            at="the command line",
+            help="lower optimizer.min_lr",
+        )
 
 
 def _needs_compiling(settings: Settings, override: str, reason: str) -> UsageError:

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +31,9 @@ class Piece(NamedTuple):
 def write_pieces(folder: Path, pieces: Iterable[Piece], *, alone: bool) -> None:
     """Called by all ranks. A box that several of them hold is written by one."""
     writer = _Writer(folder, per_thread_copy_ahead=0)
-    dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), no_dist=alone)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said of `no_dist`
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), no_dist=alone)
 
 
 def read_pieces(folder: Path, metadata: dcp.Metadata, pieces: Iterable[Piece]) -> None:
