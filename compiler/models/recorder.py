@@ -142,7 +142,7 @@ class _PythonCalls(TorchFunctionMode):
             args = _read(self.tape, args)
         elif name in ("__getitem__", "__setitem__"):
             args = (args[0], _lists_as_tensors(args[1]), *args[2:])
-        elif func in _FROM_DATA and args and not torch.is_tensor(args[-1]):
+        elif func in _FROM_DATA and args and _is_data(args[-1]):
             args = (*args[:-1], _read(self.tape, args[-1]))
             kwargs = kwargs | {"device": _CPU}
         return func(*args, **kwargs)
@@ -169,6 +169,11 @@ def _needs_real_values(op: Operator, arguments: dict[str, Any], written: list[An
         return not any(map(is_meta, inputs)) and arguments.get("device") != _META
     # `torch.load` starts from an empty tensor, and then gives it a real storage.
     return arguments.get("size") == [0]
+
+
+def _is_data(value: object) -> bool:
+    # `torch.tensor([])` holds nothing to lose, and is how libraries ask for the default device.
+    return not torch.is_tensor(value) and not (isinstance(value, list) and not value)
 
 
 def _is_small(arguments: dict[str, Any], written: list[torch.Tensor]) -> bool:

@@ -47,12 +47,21 @@ def construct_user_module(settings: Mapping[str, Any], folder: Path) -> Construc
     if not isinstance(module, nn.Module):
         message = f"`{target}` gives a `{type(module).__name__}`, not an `nn.Module`"
         raise UserError(message, key=_KEY)
+    _use_plain_layers(module)
 
     def forward(ids: torch.Tensor) -> object:
         with imports:
             return module(ids)
 
     return Constructed(name=target, module=module, tape=tape, forward=forward)
+
+
+def _use_plain_layers(module: nn.Module) -> None:
+    """`from_pretrained` may swap in kernels for one device, and those cannot be traced."""
+    if transformers := sys.modules.get("transformers.modeling_utils"):
+        for each in module.modules():
+            if isinstance(each, transformers.PreTrainedModel) and each.use_kernels:
+                each.use_kernels = False
 
 
 class _FolderImports:

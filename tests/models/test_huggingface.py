@@ -10,6 +10,7 @@ from shardwright.ir.diagnostics import UserError
 from tests.models.support import (
     assert_same_distribution,
     load_huggingface,
+    load_net,
     starting_state,
     tensors_of,
     tiny_huggingface,
@@ -71,6 +72,17 @@ def test_a_checkpoint_that_transformers_rearranges_is_refused_with_a_fix_that_wo
     plain.save_pretrained(tmp_path / "fixed", save_original_format=False)
     state = starting_state(load_huggingface(tmp_path / "fixed"), tmp_path)
     torch.testing.assert_close(state, tensors_of(plain))
+
+
+def test_a_users_module_may_wrap_a_pretrained_model(tmp_path):
+    plain = tiny_huggingface("llama")
+    plain.save_pretrained(tmp_path)
+    body = f"""
+        from transformers import AutoModelForCausalLM
+        self.inner = AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})
+    """
+    state = starting_state(load_net(tmp_path, body), tmp_path)
+    torch.testing.assert_close(state, {f"inner.{n}": t for n, t in tensors_of(plain).items()})
 
 
 def test_176_billion_parameters_take_no_memory(tmp_path):
