@@ -1,1 +1,28 @@
 """The command line, the front ends and the driver that runs the passes."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardwright.ir.diagnostics import UserError
+
+if TYPE_CHECKING:
+    from shardwright.compiler.driver import CompiledProgram
+
+__all__ = ["UserError", "compile_program"]
+
+
+def compile_program(
+    conf: str | Path | Mapping[str, Any], overrides: Sequence[str] = (), *, force: bool = False
+) -> "CompiledProgram":
+    """Do what `compile conf=CONF OVERRIDES...` does, without printing.
+
+    `conf` is a YAML file, the name of a shipped recipe, or a config as a mapping. The result's
+    `out` is the program's folder and its `manifest` the plan. Wrong input raises `UserError`.
+    """
+    # Imported here so that the command line starts without torch.
+    from shardwright.compiler.config import load_configs
+    from shardwright.compiler.driver import compile_config
+
+    (loaded,) = load_configs(conf, overrides)
+    return compile_config(loaded, force=force)

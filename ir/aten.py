@@ -68,19 +68,26 @@ def type_of(tensor: torch.Tensor) -> TensorType:
     return TensorType(tuple(tensor.shape), tensor.dtype)
 
 
-_inferred: dict[str, tuple[TensorType, ...]] = {}
+_inferred: dict[str, tuple[TensorType | None, ...]] = {}
 
 
-def infer(kind: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[TensorType, ...]:
-    """Result types, from a run on meta tensors. Meta kernels are slow and layers repeat."""
+def returns(
+    kind: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[TensorType | None, ...]:
+    """What a run on meta tensors returns. Cached: meta kernels are slow and layers repeat."""
     call = (kind, args, tuple(kwargs.items()))
     key = repr(map_values(call, lambda value: [value.shape, value.dtype]))
     if key not in _inferred:
         tensors = map_values(args, meta_tensor), map_values(dict(kwargs), meta_tensor)
         results = execute(kind, *tensors, device="meta")
         results = results if isinstance(results, list | tuple) else [results]
-        _inferred[key] = tuple(type_of(result) for result in results if result is not None)
+        _inferred[key] = tuple(None if result is None else type_of(result) for result in results)
     return _inferred[key]
+
+
+def infer(kind: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[TensorType, ...]:
+    """The types of an operator's results. A returned None is no result."""
+    return tuple(result for result in returns(kind, args, kwargs) if result is not None)
 
 
 @cache
@@ -101,3 +108,9 @@ def may_alias(kind: str) -> bool:
         for overload in overloads(kind)
         for result in overload._schema.returns
     )
+
+
+@cache
+def returns_list(kind: str) -> bool:
+    returned = (result for overload in overloads(kind) for result in overload._schema.returns)
+    return all(isinstance(result.type, torch.ListType) for result in returned)

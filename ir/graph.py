@@ -1,7 +1,7 @@
 """The Graph: a model as a chain of calls to blocks of SSA operators."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal
 
@@ -12,6 +12,9 @@ from shardwright.ir.types import TensorType
 
 Phase = Literal["forward", "backward", "weight_grad"]
 Role = Literal["trainable", "frozen", "buffer"]
+
+CONSTANTS = "constants"
+"""No call has this name: it is kept for the buffers from which a graph's constants follow."""
 
 
 class Device(Enum):
@@ -80,6 +83,12 @@ class Op:
     def result(self) -> Value:
         (result,) = self.results
         return result
+
+    def on(self, operands: Iterable[Any]) -> "Op":
+        """The same operator with its operands replaced by position."""
+        remaining = iter(operands)
+        args, kwargs = map_values((self.args, dict(self.kwargs)), lambda _: next(remaining))
+        return replace(self, args=args, kwargs=kwargs)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,11 +4,12 @@ All ranks of a stage share its instructions. Loops over layers stay rolled, so t
 passes nor the emitted code grow with depth; `unroll` gives the flat list that analyses read.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from shardwright.ir.graph import Graph, Phase
+from shardwright.ir.graph import Call, Graph, Phase, Region
+from shardwright.ir.operators import ACCUMULATES
 from shardwright.ir.types import TensorType
 
 Action = Literal[
@@ -59,7 +60,7 @@ class BucketOp:
     bucket: str | int
     """A name or, in a sweep, an offset from the current call to the call that owns the bucket.
 
-    The instruction is skipped where the offset leaves the chunk or the bucket has nothing to move.
+    An offset is skipped where it leaves the chunk or the owner has no use for the action.
     """
     when: Literal["always", "first", "last"] = "always"
     """The micro-batches for which a routine runs it."""
@@ -134,7 +135,7 @@ class Update:
     """All-reduce the loss and the gradient norm over all ranks, clip, and step the optimizer."""
 
 
-Instruction = Run | BucketOp | StartExchange | WaitExchange | SumCopies | SumTied | Update
+Instruction = Run | Sweep | BucketOp | StartExchange | WaitExchange | SumCopies | SumTied | Update
 FlatInstruction = Compute | BucketOp | StartExchange | WaitExchange | SumCopies | SumTied | Update
 
 
@@ -148,6 +149,9 @@ class Stage:
     @property
     def chunks(self) -> list[int]:
         return sorted({routine.chunk for routine in self.routines})
+
+    def bucket(self, name: str) -> Bucket:
+        return next(bucket for bucket in self.buckets if bucket.name == name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,37 +179,59 @@ def applies(graph: Graph, action: Action, bucket: Bucket) -> bool:
     return has_gradients(graph, bucket)
 
 
-def target(graph: Graph, stage: Stage, instruction: BucketOp, call: int) -> Bucket | None:
-    """The bucket that an instruction means while its sweep is at `call`; None if it is skipped."""
-    name = instruction.bucket
-    if isinstance(name, int):
-        owner = call + name
-        if not 0 <= owner < len(graph.calls) or graph.calls[owner].chunk != graph.calls[call].chunk:
-            return None
-        name = graph.calls[owner].name
-    bucket = next(bucket for bucket in stage.buckets if bucket.name == name)
-    return bucket if applies(graph, instruction.action, bucket) else None
+def touched(graph: Graph, call: Call, action: Action, phase: Phase | None) -> set[str]:
+    """The parameters whose weights or gradients, as `action` needs, a call uses in a phase."""
+    kinds = {"weight"} if action in WEIGHT_ACTIONS else ACCUMULATES
+    block = graph.block_of(call)
+    ops = block.ops() if phase is None else block.phases.get(phase, Region()).ops
+    names = (call.weights[op.args[0]] for op in ops if op.kind in kinds)
+    return {name for name in names if graph.parameters[name].role != "buffer"}
+
+
+def target(
+    graph: Graph, stage: Stage, phase: Phase | None, instruction: BucketOp, call: int
+) -> Bucket | None:
+    """The bucket that an instruction means while its sweep is at `call`; None if it is skipped.
+
+    `phase` is that of the routine, and None for a sweep in the step itself.
+    """
+    if isinstance(instruction.bucket, str):
+        return stage.bucket(instruction.bucket)
+    index = call + instruction.bucket
+    if not 0 <= index < len(graph.calls) or graph.calls[index].chunk != graph.calls[call].chunk:
+        return None
+    owner = graph.calls[index]
+    bucket = stage.bucket(owner.name)
+    in_use = touched(graph, owner, instruction.action, phase).intersection(bucket.parameters)
+    return bucket if in_use else None
 
 
 def unroll(program: Program, stage: Stage) -> Iterator[FlatInstruction]:
     """A stage's step as it runs: no routines, sweeps, offsets or conditions."""
-    bodies = {(r.phase, r.chunk): list(_unroll(program.graph, stage, r)) for r in stage.routines}
+    graph = program.graph
+    bodies = {
+        (r.phase, r.chunk): list(_unroll(graph, stage, r.phase, r.body)) for r in stage.routines
+    }
     only = {"first": 0, "last": program.micro_batches - 1}
     for instruction in stage.step:
-        if not isinstance(instruction, Run):
+        if isinstance(instruction, Sweep):
+            yield from _unroll(graph, stage, None, [instruction])
+        elif isinstance(instruction, Run):
+            for inner in bodies[instruction.phase, instruction.chunk]:
+                if isinstance(inner, Compute):
+                    yield Compute(inner.phase, inner.call, instruction.micro_batch)
+                elif inner.when == "always":
+                    yield inner
+                elif only[inner.when] == instruction.micro_batch:
+                    yield replace(inner, when="always")
+        else:
             yield instruction
-            continue
-        for inner in bodies[instruction.phase, instruction.chunk]:
-            if isinstance(inner, Compute):
-                yield Compute(inner.phase, inner.call, instruction.micro_batch)
-            elif inner.when == "always":
-                yield inner
-            elif only[inner.when] == instruction.micro_batch:
-                yield replace(inner, when="always")
 
 
-def _unroll(graph: Graph, stage: Stage, routine: Routine) -> Iterator[Compute | BucketOp]:
-    for item in routine.body:
+def _unroll(
+    graph: Graph, stage: Stage, phase: Phase | None, body: Iterable[Sweep | BucketOp]
+) -> Iterator[Compute | BucketOp]:
+    for item in body:
         if isinstance(item, BucketOp):
             yield item
             continue
@@ -213,5 +239,5 @@ def _unroll(graph: Graph, stage: Stage, routine: Routine) -> Iterator[Compute | 
             for instruction in item.body:
                 if isinstance(instruction, Compute):
                     yield replace(instruction, call=call)
-                elif bucket := target(graph, stage, instruction, call):
+                elif bucket := target(graph, stage, phase, instruction, call):
                     yield replace(instruction, bucket=bucket.name)

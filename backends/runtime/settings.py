@@ -112,6 +112,7 @@ _SCALAR = re.compile(r""" "(?:[^"\\]|\\.)*" | '[^']*' | [^\[\]{},:\s][^\[\]{},:]
 
 def read_settings(program: Path, overrides: Sequence[str] = ()) -> Settings:
     settings: Settings = json.loads((program / "settings.json").read_text(encoding="utf-8"))
+    settings["compile_command"] += " " + shlex.quote(f"out={_quoted(str(program))}")
     compiled = dict(settings["optimizer"])
     for override in overrides:
         _apply(settings, override)
@@ -190,6 +191,11 @@ def _needs_compiling(settings: Settings, override: str, reason: str) -> UsageErr
     return UsageError(
         reason, at=override, help=f"run `{settings['compile_command']} {shlex.quote(override)}`"
     )
+
+
+def _quoted(text: str) -> str:
+    """A string as a Hydra override takes it."""
+    return text if re.fullmatch(r"[\w/.+-]+", text) else "'" + text.replace("'", "\\'") + "'"
 
 
 def _parse(text: str) -> Any:

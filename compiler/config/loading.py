@@ -57,8 +57,9 @@ class LoadedConfig:
             raise
 
     def to_yaml(self) -> str:
-        """Every setting, resolved, as a file that loads to the same config."""
+        """Every setting but `out`, resolved, as a file that loads to the same config."""
         data = dataclasses.asdict(self.config)
+        del data["out"]  # A program is the same wherever it is written.
         if self.config.strategy or (self.config.model.spec or "").endswith(".sw"):
             # Written out, these defaults could contradict a strategy block.
             for section in ("parallel", "memory", "backend"):
@@ -68,7 +69,7 @@ class LoadedConfig:
 
     @property
     def command(self) -> str:
-        """A shell command that compiles this config again, from any working directory."""
+        """A shell command that compiles this config again, from anywhere, once given an `out`."""
 
         def resolved(key: str) -> str:
             value = value_of(self.config, key)
@@ -78,7 +79,7 @@ class LoadedConfig:
 
         if self._conf is None:
             keys = [key for key in KEY_TYPES if (n := self._tree.find(key)) and n.is_set()]
-            return shlex.join(["compile", *map(resolved, dict.fromkeys([*keys, "out"]))])
+            return shlex.join(["compile", *(resolved(key) for key in keys if key != "out")])
         words = ["compile", f"conf={self._conf}"]
         for override in self._overrides:
             if override.key == "out":
@@ -89,7 +90,7 @@ class LoadedConfig:
                 words.append(f"{override.key}={format_value(str(path))}")
             else:
                 words.append(str(override))
-        return shlex.join([*words, resolved("out")])
+        return shlex.join(words)
 
 
 def load_configs(

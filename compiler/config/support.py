@@ -25,7 +25,6 @@ DEFAULT_ONLY = (
     "memory.offload.params",
     "memory.offload.activations",
     "memory.offload.path",
-    "train.epochs",
     "train.z_loss",
     "train.balance_loss",
     "data.dataset",

@@ -7,6 +7,7 @@ import hydra
 import pytest
 
 from shardwright.compiler.config import Config, load_configs
+from shardwright.compiler.config.overrides import format_value
 from shardwright.compiler.config.schema import ModelConfig, ParameterGroup
 from shardwright.compiler.config.search_path import RECIPES, SHIPPED
 from shardwright.ir.diagnostics import UserError
@@ -239,8 +240,9 @@ def test_the_command_and_the_yaml_reproduce_the_config(write, monkeypatch, as_ma
     assert loaded.config.model.config["text"] == "it's ${not} a, b"
 
     monkeypatch.chdir(write("elsewhere/resolved.yaml", loaded.to_yaml()).parent)
-    assert load("resolved.yaml").config == loaded.config
-    name, *words = shlex.split(loaded.command)
+    out = f"out={format_value(loaded.config.out)}"
+    assert load("resolved.yaml", out).config == loaded.config
+    name, *words = [*shlex.split(loaded.command), out]
     assert name == "compile"
     again = load({}, *words) if as_mapping else load(words[0].removeprefix("conf="), *words[1:])
     assert again.config == loaded.config
@@ -249,7 +251,7 @@ def test_the_command_and_the_yaml_reproduce_the_config(write, monkeypatch, as_ma
 def test_the_yaml_leaves_a_strategy_files_settings_to_it(write):
     write("plan.sw")
     loaded = load({"model": {"spec": "gpt"}, "strategy": "plan.sw", "parallel": {"dp": 2}})
-    again = load(write("resolved.yaml", loaded.to_yaml()))
+    again = load(write("resolved.yaml", loaded.to_yaml()), f"out={loaded.config.out}")
     assert (again.source("parallel.dp"), again.source("parallel.tp")) == ("file", "default")
     assert dataclasses.asdict(again.config) == dataclasses.asdict(loaded.config)
 

@@ -1,0 +1,192 @@
+"""How each operator is written in PyTorch. One without a row is called through `torch.ops`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from shardwright.backends.pytorch import source
+from shardwright.backends.pytorch.source import ATOM, Expr, call, literal
+from shardwright.ir.graph import DEVICE, Op, Value
+from shardwright.ir.types import Shard
+
+Spelling = Callable[..., Expr]
+"""Takes the operator, then its arguments with each value as an expression."""
+
+
+def expression(op: Op, operand: Callable[[Value], Expr]) -> Expr:
+    def convert(arg: Any) -> Any:
+        if isinstance(arg, tuple):
+            return tuple(map(convert, arg))
+        return operand(arg) if isinstance(arg, Value) else Expr("device") if arg is DEVICE else arg
+
+    kwargs = {name: convert(arg) for name, arg in op.kwargs.items()}
+    return SPELLINGS.get(op.kind, _through_torch_ops)(op, *convert(op.args), **kwargs)
+
+
+def _through_torch_ops(op: Op, /, *args: Any, **kwargs: Any) -> Expr:
+    return call(f"torch.ops.{op.kind}" if "." in op.kind else f"aten.{op.kind}", *args, **kwargs)
+
+
+def _given(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return _given(args[:-1]) if args and args[-1] is None else args
+
+
+def function(name: str) -> Spelling:
+    return lambda op, /, *args, **kwargs: call(name, *_given(args), **kwargs)
+
+
+def method(op: Op, /, x: Any, *args: Any, **kwargs: Any) -> Expr:
+    if not isinstance(x, Expr):
+        return _through_torch_ops(op, x, *args, **kwargs)
+    name = "split" if op.kind == "split_with_sizes" else op.kind
+    return call(f"{x.at(ATOM)}.{name}", *_given(args), **kwargs)
+
+
+def infix(symbol: str, precedence: int) -> Spelling:
+    def spell(op: Op, /, *args: Any, **kwargs: Any) -> Expr:
+        if kwargs or len(args) != 2:
+            return _through_torch_ops(op, *args, **kwargs)
+        chains = precedence not in (source.COMPARISON, source.POWER)
+        left, right = literal(args[0]), literal(args[1])
+        return Expr(
+            f"{left.at(precedence + (not chains))} {symbol} {right.at(precedence + 1)}", precedence
+        )
+
+    return spell
+
+
+def prefix(symbol: str) -> Spelling:
+    return lambda op, x: Expr(symbol + x.at(source.POWER), source.UNARY)
+
+
+def _sizes(op: Op, x: Expr, sizes: tuple[int, ...]) -> Expr:
+    return method(op, x, *(sizes or [()]))
+
+
+def _reduction(op: Op, /, x: Expr, dims: Any = None, keepdim: bool = False, **kwargs: Any) -> Expr:
+    dims = dims[0] if isinstance(dims, tuple) and len(dims) == 1 else dims
+    if keepdim:
+        return call(f"{x.at(ATOM)}.{op.kind}", dims, keepdim=True, **kwargs)
+    return method(op, x, dims, **kwargs)
+
+
+def _subscript(op: Op, x: Expr, dim: int, index: str) -> Expr:
+    is_last = dim == op.args[0].ndim - 1 and dim > 1
+    return Expr(f"{x.at(ATOM)}[{'..., ' if is_last else ':, ' * dim}{index}]")
+
+
+def _slice(op: Op, x: Expr, dim: int, start: int, end: int, step: int) -> Expr:
+    bounds = f"{start or ''}:{'' if end >= op.args[0].shape[dim] else end}"
+    return _subscript(op, x, dim, bounds if step == 1 else f"{bounds}:{step}")
+
+
+def _linear(op: Op, x: Expr, weight: Expr, bias: Expr | None, transposed: bool = False) -> Expr:
+    if not transposed:
+        return call("F.linear", x, weight, *_given((bias,)))
+    if bias is None:
+        return SPELLINGS["matmul"](op, x, weight)
+    return call("F.linear", x, Expr(f"{weight.at(ATOM)}.T"), bias)
+
+
+def _layer_norm_backward(op: Op, dy: Expr, x: Expr, shape: tuple[int, ...], *rest: Any) -> Expr:
+    options = {"dims": len(shape)} if len(shape) > 1 else {}
+    return call("kernels.layer_norm_backward", dy, x, *_given(rest[:-1]), **options)
+
+
+def _entry(table: str) -> Spelling:
+    return lambda op, name: Expr(f"{table}[{literal(name).text}]")
+
+
+def _kernel(name: str) -> Spelling:
+    """A runtime function that learns which part of a split table it has, where there is an axis."""
+
+    def spell(op: Op, /, *args: Any, axis: str | None = None) -> Expr:
+        return call(name, *_given(args), **({"part": Expr(f"{axis}.index")} if axis else {}))
+
+    return spell
+
+
+def _lookup(op: Op, table: Expr, ids: Expr, _: int | None, axis: str | None = None) -> Expr:
+    if axis:
+        return _kernel("kernels.lookup_part")(op, table, ids, axis=axis)
+    return call("F.embedding", ids, table)
+
+
+def _into_gradient(spell: Spelling) -> Spelling:
+    return lambda op, name, *args, **kwargs: spell(op, _entry("dw")(op, name), *args, **kwargs)
+
+
+def _attention(op: Op, /, *args: Any, scale: Any, **options: Any) -> Expr:
+    name = "attention.forward" if op.kind == "attention" else "attention.backward"
+    return call(name, *_given(args), scale=scale, **{k: v for k, v in options.items() if v})
+
+
+def _tiling(op: Op, axis: str) -> Expr:
+    placements = (value.type.placement(axis) for value in (*op.operands, *op.results))
+    shard = next(placement for placement in placements if isinstance(placement, Shard))
+    tiling = shard.tiling
+    options: dict[str, Any] = {"widths": tiling.widths} if tiling.widths != (1,) else {}
+    options |= {"repeats": tiling.repeats} if tiling.repeats > 1 else {}
+    return call("shards.Tiling", dim=shard.dim, units=tiling.units, **options)
+
+
+def _reshard(op: Op, x: Expr, axis: str) -> Expr:
+    return call(f"shards.{op.kind}", x, Expr(axis), _tiling(op, axis))
+
+
+def _mask_padding(op: Op, x: Expr, fill: float, axis: str) -> Expr:
+    return call("shards.mask_padding", x, Expr(axis), _tiling(op, axis), *([fill] if fill else []))
+
+
+_METHODS = """
+    to unsqueeze transpose unbind split_with_sizes softmax log_softmax cumsum masked_fill tril triu
+    cos sin exp log tanh sigmoid relu sqrt rsqrt abs reciprocal erf logical_not repeat_interleave
+"""
+_TORCH = """
+    tensor arange zeros ones full zeros_like ones_like full_like cat stack where native_dropout
+    native_layer_norm outer maximum minimum
+"""
+_KERNELS = "outer_sum lookup_backward rms_normalize rms_normalize_backward rotary rotary_backward"
+_LOSSES = [
+    f"{kind}cross_entropy{direction}"
+    for kind in ("", "shard_", "merge_")
+    for direction in ("", "_backward")
+]
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
+SPELLINGS: dict[str, Spelling] = {
+    **dict.fromkeys(_METHODS.split(), method),
+    **dict.fromkeys(["reshape", "expand", "permute", "repeat"], _sizes),
+    **dict.fromkeys(["sum", "mean"], _reduction),
+    **{kind: function(f"torch.{kind}") for kind in _TORCH.split()},
+    **{kind: function(f"F.{kind}") for kind in ("silu", "gelu")},
+    **{kind: _kernel(f"kernels.{kind}") for kind in _KERNELS.split()},
+    **{kind: _kernel(f"losses.{kind}") for kind in _LOSSES},
+    **{kind: infix(symbol, source.COMPARISON) for kind, symbol in _COMPARISONS.items()},
+    **dict.fromkeys(["all_gather", "reduce_scatter", "take_shard"], _reshard),
+    **dict.fromkeys(["attention", "attention_backward"], _attention),
+    "add": infix("+", source.SUM),
+    "sub": infix("-", source.SUM),
+    "mul": infix("*", source.PRODUCT),
+    "div": infix("/", source.PRODUCT),
+    "matmul": infix("@", source.PRODUCT),
+    "pow": infix("**", source.POWER),
+    "__and__": infix("&", source.BIT_AND),
+    "__or__": infix("|", source.BIT_OR),
+    "neg": prefix("-"),
+    "bitwise_not": prefix("~"),
+    "weight": _entry("w"),
+    "scalar": _entry("scalars"),
+    "constant": _entry("constants"),
+    "batch": lambda op, name: Expr(f"batch.{name}"),
+    "bitcast": lambda op, x, dtype: call(f"{x.at(ATOM)}.contiguous().view", dtype),
+    "slice": _slice,
+    "select": lambda op, x, dim, index: _subscript(op, x, dim, str(index)),
+    "einsum": lambda op, equation, operands, **_: call("torch.einsum", equation, *operands),
+    "linear": _linear,
+    "native_layer_norm_backward": _layer_norm_backward,
+    "lookup": _lookup,
+    "mask_padding": _mask_padding,
+    "accumulate": _into_gradient(lambda op, grad, x: Expr(f"{grad.text} += {x.text}")),
+    "accumulate_outer": _into_gradient(function("kernels.add_outer")),
+    "accumulate_rows": _into_gradient(_kernel("kernels.add_rows")),
+}

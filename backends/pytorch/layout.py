@@ -1,0 +1,66 @@
+"""layout.json: what the runtime needs to allocate, fill and save a rank's tensors."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from shardwright.backends.runtime.layout import VERSION
+from shardwright.ir.graph import Parameter
+from shardwright.ir.program import Bucket, Program, StartExchange
+from shardwright.ir.types import COPY, Shard
+
+
+def describe_layout(
+    program: Program, vocab: int, starting: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Any]:
+    """`starting` has, for each parameter, its other names and where its first values come from."""
+    graph = program.graph
+    holders: dict[str, list[int]] = {}
+    for index, stage in enumerate(program.stages):
+        for bucket in stage.buckets:
+            holders.setdefault(bucket.name, []).append(index)
+    calls = {call.name: call for call in graph.calls}
+
+    def describe(bucket: Bucket, index: int) -> dict[str, Any]:
+        call = calls.get(bucket.name)
+        local = {name: key for key, name in call.weights.items()} if call else {}
+        is_tied = any(graph.parameters[name].role != "buffer" for name in bucket.parameters)
+        return {
+            "name": bucket.name,
+            "zero": bucket.zero,
+            "tensors": {local.get(name, name): name for name in bucket.parameters},
+            "scalars": dict(call.scalars) if call else {},
+            "stages": holders[bucket.name] if is_tied else [index],
+        }
+
+    return {
+        "version": VERSION,
+        "mesh": graph.mesh.axes,
+        "micro_batches": program.micro_batches,
+        "vocab": vocab,
+        "parameters": {
+            name: {**_entry(p), **starting[name]} for name, p in graph.parameters.items()
+        },
+        "stages": [
+            {
+                "peers": sorted({i.peer for i in stage.step if isinstance(i, StartExchange)}),
+                "buckets": [describe(bucket, index) for bucket in stage.buckets],
+            }
+            for index, stage in enumerate(program.stages)
+        ],
+    }
+
+
+def _entry(parameter: Parameter) -> dict[str, Any]:
+    placements = parameter.type.placements
+    return {
+        "shape": parameter.type.global_shape,
+        "dtype": str(parameter.type.dtype).removeprefix("torch."),
+        "role": parameter.role,
+        "shards": {
+            axis: {"dim": placement.dim, **asdict(placement.tiling)}
+            for axis, placement in placements
+            if isinstance(placement, Shard)
+        },
+        "copies": [axis for axis, placement in placements if placement is COPY],
+    }

@@ -1,0 +1,74 @@
+"""Which values of a block get a variable, and what it is called."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import count
+
+from shardwright.backends.pytorch.expressions import expression
+from shardwright.backends.pytorch.source import Expr, identifier
+from shardwright.ir import operators, paths
+from shardwright.ir.graph import Op, Region, Value
+
+_LONGEST_INLINED = 64
+_VIEWS = frozenset({"reshape", "transpose", "permute", "unsqueeze", "expand", "slice", "select"})
+
+
+def stands_alone(op: Op) -> bool:
+    """Whether an operator needs a statement of its own: its place in the order matters."""
+    return op.kind in operators.COLLECTIVES or operators.is_random(op) or len(op.results) != 1
+
+
+def choose_inlined(region: Region, kept: Collection[Value]) -> set[Value]:
+    """The values that are written out where they are used. `kept` must have a variable."""
+    uses = Counter(region.used())
+    users = region.users()
+    texts: dict[Value, Expr] = {}
+    inlined: set[Value] = set()
+
+    def operand(value: Value) -> Expr:
+        return texts[value] if value in inlined else Expr(value.name or "temporary")
+
+    for op in region.ops:
+        if stands_alone(op):
+            continue
+        value = op.result
+        texts[value] = expression(op, operand)
+        if op.kind in operators.LEAVES and value not in kept:
+            inlined.add(value)
+        elif uses[value] == 1 and users[value] and value not in kept:
+            (user,) = users[value]
+            same_line = (user.origin.file, user.origin.line) == (op.origin.file, op.origin.line)
+            minor = same_line or op.kind in _VIEWS
+            if minor and user.kind != "all_reduce" and len(texts[value].text) <= _LONGEST_INLINED:
+                inlined.add(value)
+    return inlined
+
+
+class Variables:
+    """Names for one function. A name is used again once its value is dead, as people write."""
+
+    def __init__(self, reserved: Collection[str], last_use: dict[Value, int]) -> None:
+        self._reserved, self._last_use = reserved, last_use
+        self._holders: dict[str, Value] = {}
+        self.names: dict[Value, str] = {}
+
+    def bind(self, value: Value, name: str) -> str:
+        self._holders[name], self.names[value] = value, name
+        return name
+
+    def choose(self, value: Value, op: Op | None, now: int, fallback: str) -> str:
+        """Name the result of statement number `now`."""
+        for name in self._candidates(value.name or fallback, op):
+            holder = self._holders.get(name)
+            if holder is None or self._last_use.get(holder, -1) <= now:
+                return self.bind(value, name)
+        raise AssertionError("the candidates never end")
+
+    def _candidates(self, hint: str, op: Op | None) -> Iterator[str]:
+        name = identifier(hint, self._reserved)
+        yield name
+        module = paths.leaf(op.origin.module) if op else ""
+        if module[:1].isalpha() and module not in name:
+            gradient = "d_" if name.startswith("d_") else ""
+            yield identifier(f"{gradient}{module}_{name.removeprefix(gradient)}", self._reserved)
+        yield from (f"{name.rstrip('_')}_{number}" for number in count(2))

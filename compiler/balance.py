@@ -1,0 +1,70 @@
+"""Choosing pipeline cuts so that the slowest chunk is as fast as it can be."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from shardwright.ir.diagnostics import UserError
+from shardwright.ir.graph import Graph
+from shardwright.passes.costs import work
+from shardwright.passes.pipeline import cut_points
+
+_WORTH_AN_EMPTY_STAGE = 0.9
+"""A chunk goes without layers only for this much of a gain: its device's memory would be idle."""
+
+
+def balanced_cuts(graph: Graph, chunks: int) -> tuple[str, ...]:
+    """The module that starts each chunk after the first. Embedding, head and loss count too."""
+    points = cut_points(graph)
+    if len(points) < chunks - 1:
+        raise UserError(
+            f"the model cannot be cut into {chunks} pipeline chunks",
+            key="parallel.pp",
+            note=f"it has {len(points) + 1} parts: its layers, and what comes before and after them",
+            help="use fewer stages, or name modules inside the layers with `cut before`",
+        )
+    block_work = {name: work(block.forward) for name, block in graph.blocks.items()}
+    before = [0, *accumulate(block_work[call.block] + 1 for call in graph.calls)]
+    ends = 0, len(graph.calls)
+
+    def slowest(cuts: Sequence[int]) -> int:
+        return max(before[b] - before[a] for a, b in pairwise([0, *cuts, ends[1]]))
+
+    def best(candidates: Sequence[int]) -> list[int]:
+        places = [ends[0], *candidates, ends[1]]
+        return [places[k] for k in _partition([before[place] for place in places], chunks)]
+
+    cuts = best(list(points))
+    between_layers = [i for i in points if graph.calls[i].layer and graph.calls[i - 1].layer]
+    if len(between_layers) >= chunks - 1:
+        with_layers = best(between_layers)
+        cuts = cuts if slowest(cuts) < _WORTH_AN_EMPTY_STAGE * slowest(with_layers) else with_layers
+    return tuple(points[index] for index in cuts)
+
+
+def _partition(totals: Sequence[int], parts: int) -> list[int]:
+    """Inner indices into rising `totals`: the largest part is least, and then the parts are even."""
+    last = len(totals) - 1
+
+    def fits(limit: int) -> bool:
+        end = 0
+        for _ in range(parts):
+            end = bisect_right(totals, totals[end] + limit) - 1
+        return end == last
+
+    low, limit = 0, totals[-1]
+    while low < limit:
+        middle = (low + limit) // 2
+        low, limit = (low, middle) if fits(middle) else (middle + 1, limit)
+
+    # For each end, the least sum of squares with which so many parts reach it, and their cuts.
+    reached: dict[int, tuple[int, list[int]]] = {0: (0, [])}
+    for left in reversed(range(parts)):
+        further: dict[int, tuple[int, list[int]]] = {}
+        for start, (squares, cuts) in reached.items():
+            for end in range(start + 1, bisect_right(totals, totals[start] + limit)):
+                if totals[last] - totals[end] <= left * limit:
+                    option = squares + (totals[end] - totals[start]) ** 2, [*cuts, end]
+                    further[end] = min(option, further.get(end, option))
+        reached = further
+    return reached[last][1][:-1]

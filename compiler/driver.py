@@ -1,0 +1,98 @@
+"""One compilation: from a loaded config to a program's folder."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwright.backends.pytorch import emit_source
+from shardwright.backends.pytorch.layout import describe_layout
+from shardwright.backends.runtime.errors import UsageError
+from shardwright.backends.runtime.optimizer import parameter_rules
+from shardwright.compiler.config import Config, LoadedConfig
+from shardwright.compiler.data import PreparedData, prepare_data
+from shardwright.compiler.lowering import Lowered, lower
+from shardwright.compiler.manifest import describe_program, parallel_settings
+from shardwright.compiler.models import Model, load_model
+from shardwright.compiler.output import check_output, write_output
+from shardwright.compiler.strategy import format_strategy, resolve_strategy
+from shardwright.compiler.task import vocabulary, with_loss
+from shardwright.compiler.trace import trace
+from shardwright.ir.diagnostics import UserError
+from shardwright.ir.strategy import Strategy
+from shardwright.ir.text import format_ir
+
+
+@dataclass(frozen=True)
+class CompiledProgram:
+    out: Path
+    config: Config
+    model: Model
+    data: PreparedData
+    lowered: Lowered
+    manifest: dict[str, Any]
+
+
+def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProgram:
+    config, out = loaded.config, Path(loaded.config.out)
+    with loaded.locating(), tempfile.TemporaryDirectory(prefix="shardwright-") as scratch:
+        check_output(out, force)
+        model = load_model(config.model, loaded.folder)
+        strategy = resolve_strategy(loaded, model.module)
+        shape = config.train.micro_batch, config.train.seq_len
+        traced = trace(model.forward, model.module, shape, model.buffer_values)
+        vocab = vocabulary(traced)
+        lowered = lower(with_loss(traced), strategy)
+
+        data = prepare_data(
+            config, vocab=vocab, model_tokenizer=model.tokenizer, scratch=Path(scratch)
+        )
+        layout = describe_layout(lowered.program, vocab, model.entries)
+        settings = _settings(loaded, strategy, data)
+        _check_optimizer_groups(settings, layout)
+        manifest = describe_program(lowered, config)
+        files: dict[str, str | bytes | Path] = {
+            **emit_source(lowered.program),
+            **model.files,
+            **data.files,
+            **_dumps(lowered),
+            "layout.json": _json(layout),
+            "settings.json": _json(settings),
+            "manifest.json": _json(manifest),
+            "config.yaml": loaded.to_yaml(),
+            "strategy.sw": format_strategy(lowered.strategy, model.module),
+        }
+        write_output(out, files, force=force)
+    return CompiledProgram(out, config, model, data, lowered, manifest)
+
+
+def _settings(loaded: LoadedConfig, strategy: Strategy, data: PreparedData) -> dict[str, Any]:
+    settings = asdict(loaded.config)
+    del settings["out"]  # The folder can be moved.
+    settings["parallel"] |= parallel_settings(strategy)
+    samples = strategy.micro_batches * loaded.config.train.micro_batch
+    settings["train"]["global_batch"] = samples * strategy.mesh.size("dp")
+    settings["data"]["prepared"] = data.entry
+    return settings | {"compile_command": loaded.command}
+
+
+def _check_optimizer_groups(settings: Mapping[str, Any], layout: Mapping[str, Any]) -> None:
+    try:
+        parameter_rules(settings["optimizer"], layout["parameters"])
+    except UsageError as error:
+        raise UserError(
+            error.message, key="optimizer.groups", note=error.note, help=error.help
+        ) from None
+
+
+def _dumps(lowered: Lowered) -> dict[str, str]:
+    return {
+        f"ir/{number:02}-{name}.ir": format_ir(ir)
+        for number, (name, ir) in enumerate(lowered.history)
+    }
+
+
+def _json(content: Any) -> str:
+    return json.dumps(content, indent=1) + "\n"

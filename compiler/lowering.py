@@ -1,0 +1,54 @@
+"""The passes, in order. What the user left open is settled here, between them."""
+
+from dataclasses import dataclass, replace
+
+from shardwright.compiler.balance import balanced_cuts
+from shardwright.ir.diagnostics import Location
+from shardwright.ir.graph import Graph
+from shardwright.ir.program import Program
+from shardwright.ir.strategy import Strategy
+from shardwright.passes.backward import Backward
+from shardwright.passes.base import History
+from shardwright.passes.canonicalize import Canonicalize
+from shardwright.passes.fold import Fold
+from shardwright.passes.overlap import Overlap
+from shardwright.passes.pipeline import Pipeline
+from shardwright.passes.recompute import Recompute
+from shardwright.passes.schedule import Schedule
+from shardwright.passes.tensor import Tensor
+from shardwright.passes.tensor.directives import splits_made
+from shardwright.passes.zero import Zero
+
+
+@dataclass(frozen=True)
+class Lowered:
+    program: Program
+    strategy: Strategy
+    """With every decision filled in."""
+    history: History
+
+
+def lower(traced: Graph, strategy: Strategy) -> Lowered:
+    def origins(statement: str) -> dict[str, Location]:
+        return {path: at for (kind, path), at in strategy.origins.items() if kind == statement}
+
+    mesh = strategy.mesh
+    history = History(replace(traced, mesh=mesh))
+    graph: Graph = history.run(
+        Canonicalize(fuse_attention=strategy.attention == "fused"),
+        Fold(cuts=strategy.cuts or ()),
+        Tensor(splits=strategy.splits, origins=origins("split")),
+    )
+    cuts = strategy.cuts
+    if cuts is None:
+        cuts = balanced_cuts(graph, mesh.size("pp") * strategy.chunks)
+    program: Program = history.run(
+        Pipeline(cuts=cuts, origins=origins("cut")),
+        Backward(),
+        Recompute(modules=strategy.recompute, origins=origins("recompute")),
+        Schedule(kind=strategy.schedule, micro_batches=strategy.micro_batches),
+        Zero(stage=strategy.zero),
+        Overlap(),
+    )
+    splits = {**splits_made(graph, "tp"), **strategy.splits} if mesh.size("tp") > 1 else {}
+    return Lowered(program, replace(strategy, splits=splits, cuts=cuts), history)

@@ -1,0 +1,131 @@
+"""What `compile` prints: the plan in a few lines, what looks unintended, and what to run next."""
+
+import math
+import os
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from shardwright.backends.pytorch.ranges import describe_calls
+from shardwright.compiler.driver import CompiledProgram
+from shardwright.compiler.dsl.patterns import ModuleTree
+from shardwright.ir import operators
+from shardwright.ir.graph import Graph, Op
+from shardwright.passes.costs import matmul_flops
+from shardwright.passes.tensor.rules import rule_for
+
+_NOTABLE_SHARE = 0.05
+
+
+def print_summary(compiled: CompiledProgram) -> None:
+    console = Console(highlight=False, soft_wrap=True)
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in _rows(compiled):
+        table.add_row(label, Text(text))
+    with console.capture() as captured:
+        console.print(table, soft_wrap=False, width=None if console.is_terminal else 200)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    for warning in _warnings(compiled):
+        console.print(Text.assemble(("warning: ", "yellow"), warning))
+
+    out = _shown(compiled.out)
+    ranks, script = compiled.manifest["world_size"], shlex.quote(f"{out}/train.py")
+    console.print(Text(f"\nWrote {out}. Train it with either of:"))
+    console.print(Text(f"  shardwright run {shlex.quote(out)}", style="bold"))
+    console.print(Text(f"  torchrun --nproc-per-node {ranks} {script}", style="bold"))
+
+
+def _shown(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
+    strategy, manifest, train = compiled.lowered.strategy, compiled.manifest, compiled.config.train
+    mesh, tree = strategy.mesh, ModuleTree(compiled.model.module)
+    start = "pretrained" if compiled.model.pretrained else "fresh weights"
+    yield "model", f"{compiled.model.name}: {_count(manifest['parameters'], 'parameter')}, {start}"
+    axes = " x ".join(f"{axis}={mesh.size(axis)}" for axis in ("dp", "tp", "pp"))
+    zero = f", ZeRO-{strategy.zero}" if mesh.size("dp") > 1 else ""
+    schedule = f", {strategy.schedule} schedule" if mesh.size("pp") > 1 else ""
+    yield "mesh", f"{axes} = {_count(mesh.world_size, 'rank')}{zero}{schedule}"
+    samples = strategy.micro_batches * train.micro_batch * mesh.size("dp")
+    micro_batches = _count(strategy.micro_batches, "micro-batch", "es")
+    yield (
+        "step",
+        f"{samples} x {train.seq_len} tokens; a rank runs {micro_batches} of {train.micro_batch}",
+    )
+    for index, stage in enumerate(manifest["stages"]):
+        held = f"{decimal(stage['parameter_bytes'])} of parameters on a rank"
+        yield f"stage {index}", f"{describe_calls(stage['calls'])} ({held})"
+    for kind, label in (("column", "by column"), ("row", "by row"), ("none", "not split")):
+        if modules := [path for path, split in strategy.splits.items() if split == kind]:
+            yield label, ", ".join(tree.compress(modules))
+    if strategy.recompute:
+        full = strategy.recompute == "full"
+        yield "recompute", "every layer" if full else ", ".join(tree.compress(strategy.recompute))
+    yield "data", compiled.data.description
+
+
+def _warnings(compiled: CompiledProgram) -> Iterator[str]:
+    config, model, strategy = compiled.config, compiled.model, compiled.lowered.strategy
+    ranks, gpus = strategy.mesh.world_size, torch.cuda.device_count()
+    yield from compiled.data.warnings
+    if model.pretrained and config.data.path is None:
+        yield "a pretrained model is trained on the built-in text; set data.path to use your own"
+    if model.max_positions and config.train.seq_len > model.max_positions:
+        yield f"train.seq_len is above the {model.max_positions} positions that the model was made for"
+    if model.unseeded:
+        yield f"train.seed does not change the starting values of {describe_calls(model.unseeded)}"
+    if strategy.zero and strategy.mesh.size("dp") == 1:
+        yield f"ZeRO-{strategy.zero} saves nothing with parallel.dp=1"
+    if gpus and config.train.precision == "fp32":
+        yield "fp32 is several times slower on GPUs than 16-bit precision"
+    if (devices := config.cluster.devices or gpus) > ranks:
+        yield f"the layout uses {ranks} of {devices} devices"
+    if (stages := strategy.mesh.size("pp")) > strategy.micro_batches:
+        yield f"with fewer micro-batches than stages ({stages}), stages mostly wait; raise train.global_batch"
+    if strategy.mesh.size("tp") > 1:
+        yield from _tensor_warnings(compiled.lowered.history["tensor"], "tp")
+
+
+def _tensor_warnings(graph: Graph, axis: str) -> Iterator[str]:
+    """What runs whole on every rank, and what that costs."""
+    flops: Counter[bool] = Counter()
+    gathered: Counter[str] = Counter()
+    for name, calls in Counter(call.block for call in graph.calls).items():
+        body = graph.blocks[name].forward
+        users = body.users()
+        for op in body.ops:
+            flops[_is_split(op, axis)] += calls * matmul_flops(op)
+            if op.kind == "all_gather":
+                for user in users[op.result]:
+                    if not _is_split(user, axis) and user.kind != "merge_cross_entropy":
+                        gathered[_describe(user)] += calls * op.result.type.nbytes
+    if flops[False] > _NOTABLE_SHARE * flops.total():
+        share = math.floor(100 * flops[False] / flops.total())
+        yield f"{share}% of a rank's matmul work is not split over {axis}, so every rank repeats it"
+    for operator, size in gathered.most_common(3):
+        yield f"{operator} runs whole, which gathers {decimal(size)} over {axis} for each micro-batch"
+
+
+def _is_split(op: Op, axis: str) -> bool:
+    return any(axis in dict(result.type.placements) for result in op.results)
+
+
+def _describe(op: Op) -> str:
+    where = f" at {op.origin.file}:{op.origin.line}" if op.origin.file else ""
+    has_rule = op.kind in operators.CONVERSIONS.values() or rule_for(op)
+    return f"`{op.kind}`{where}{'' if has_rule else ' has no sharding rule and'}"

@@ -1,0 +1,154 @@
+"""The operators that the IR adds to ATen's, and what is true of any operator."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from shardwright.ir import aten
+from shardwright.ir.graph import Op, Value
+from shardwright.ir.types import COPY, PARTIAL, REPLICATE, Placement, Shard, TensorType
+
+LEAVES = frozenset({"batch", "weight", "constant", "scalar"})
+"""Each takes a name and gives what the call is bound to: a field of the micro-batch, a parameter
+or buffer, an output of the graph's constants, or a number that differs between layers."""
+
+CONVERSIONS: dict[tuple[object, object], str] = {
+    (REPLICATE, COPY): "copy_to",
+    (PARTIAL, REPLICATE): "all_reduce",
+    (Shard, COPY): "all_gather",
+    (Shard, REPLICATE): "all_gather",
+    (PARTIAL, Shard): "reduce_scatter",
+    (REPLICATE, Shard): "take_shard",
+}
+"""`kind(value, axis)` moves a value between two placements. Its backward is the row for the two
+gradient placements, so no collective has a formula of its own."""
+
+COLLECTIVES = frozenset({"all_reduce", "all_gather", "reduce_scatter"})
+
+ACCUMULATES = frozenset({"accumulate", "accumulate_outer", "accumulate_rows"})
+"""Each adds to the gradient of the weight that its first argument names, and has no result."""
+
+DECLARED = LEAVES | frozenset(CONVERSIONS.values()) | {"function"}
+"""Operators whose result types are stated rather than inferred from their operands."""
+
+SCALAR_TYPE = TensorType((), torch.float64)
+IGNORED_TARGET = -100
+
+
+def conversion(before: Placement, after: Placement) -> str | None:
+    def key(placement: Placement) -> object:
+        return Shard if isinstance(placement, Shard) else placement
+
+    return CONVERSIONS.get((key(before), key(after)))
+
+
+Types = tuple[TensorType, ...]
+
+
+def _like(*values: Value | None) -> Types:
+    return tuple(TensorType(value.shape, value.dtype) for value in values if value is not None)
+
+
+def _same(x: Value, *_: Any, **__: Any) -> Types:
+    return _like(x)
+
+
+def _float32(*shape: int) -> TensorType:
+    return TensorType(shape, torch.float32)
+
+
+def _literal(data: Any, *, dtype: torch.dtype, device: object) -> Types:
+    return (aten.type_of(torch.tensor(data, dtype=dtype)),)
+
+
+def _linear(x: Value, weight: Value, bias: Value | None, *, transposed: bool = False) -> Types:
+    outputs, inputs = reversed(weight.shape) if transposed else weight.shape
+    if x.shape[-1] != inputs or x.dtype != weight.dtype:
+        raise ValueError(f"an input of {x.type} does not fit a weight of {weight.type}")
+    return (TensorType((*x.shape[:-1], outputs), x.dtype),)
+
+
+def _attention(q: Value, k: Value, v: Value, mask: Value | None, **_: Any) -> Types:
+    if q.shape[1] % k.shape[1] or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
+        raise ValueError(f"queries {q.shape}, keys {k.shape} and values {v.shape} do not fit")
+    return *_like(q), _float32(*q.shape[:-1])
+
+
+SIGNATURES: dict[str, Callable[..., Types]] = {
+    "tensor": _literal,
+    "to": lambda x, dtype: (TensorType(x.shape, dtype),),
+    "bitcast": lambda x, dtype: aten.infer("view", (x, dtype), {}),
+    # The same tensor under another placement, where a gradient passes through unchanged.
+    "retag": _same,
+    # (x, fill, axis=): overwrite the padding of a shard, and zero its gradient.
+    "mask_padding": _same,
+    # The weight is [out, in], or [in, out] if transposed.
+    "linear": _linear,
+    # a.T @ b over all leading dimensions: the gradient of a linear's weight.
+    "outer_sum": lambda a, b: (TensorType((a.shape[-1], b.shape[-1]), a.dtype),),
+    # With an axis, the table is one rank's rows and other ids give zeros.
+    "lookup": lambda table, ids, padding_idx, axis=None: (
+        TensorType((*ids.shape, table.shape[1]), table.dtype),
+    ),
+    "lookup_backward": lambda dy, ids, rows, padding_idx, axis=None: (
+        TensorType((rows, dy.shape[-1]), dy.dtype),
+    ),
+    # x * rsqrt(mean(x^2) + eps) over the last dimension, and that factor.
+    "rms_normalize": lambda x, eps: (*_like(x), TensorType((*x.shape[:-1], 1), x.dtype)),
+    "rms_normalize_backward": _same,
+    "rotary": _same,
+    "rotary_backward": _same,
+    # (q, k, v, additive mask, causal=, dropout=, scale=) on [batch, heads, seq, features].
+    # The second result is the log-sum-exp, with whatever else the device's kernel keeps.
+    "attention": _attention,
+    "attention_backward": lambda dy, q, k, v, *_, **__: _like(q, k, v),
+    # The summed loss and the log-probabilities.
+    "cross_entropy": lambda logits, targets: (_float32(), _float32(*logits.shape)),
+    "cross_entropy_backward": lambda dloss, log_probs, targets: _like(log_probs),
+    # For one rank's part of the vocabulary: each token's log-sum-exp and target logit.
+    "shard_cross_entropy": lambda logits, targets, axis: (
+        _float32(1, 2, *targets.shape),
+        _float32(*logits.shape),
+    ),
+    "shard_cross_entropy_backward": lambda dstats, log_probs, targets, axis: _like(log_probs),
+    "merge_cross_entropy": lambda stats, targets: (_float32(),),
+    "merge_cross_entropy_backward": lambda dloss, stats, targets: _like(stats),
+    "accumulate": lambda name, gradient: (),
+    "accumulate_outer": lambda name, a, b: (),
+    "accumulate_rows": lambda name, dy, ids, padding_idx, axis=None: (),
+}
+
+
+def is_aten(kind: str) -> bool:
+    return kind not in SIGNATURES and kind not in DECLARED
+
+
+def infer(kind: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Types:
+    """The shapes and dtypes of an operator's results on one rank."""
+    if kind in SIGNATURES:
+        return SIGNATURES[kind](*args, **kwargs)
+    return aten.infer(kind, args, kwargs)
+
+
+def is_random(op: Op) -> bool:
+    if op.kind == "attention":
+        return bool(op.kwargs["dropout"])
+    if op.regions:
+        return any(is_random(inner) for region in op.regions for inner in region.ops)
+    return is_aten(op.kind) and aten.is_random(op.kind)
+
+
+def has_effect(op: Op) -> bool:
+    return op.kind in ACCUMULATES
+
+
+_ALIASING = LEAVES | {"to", "bitcast", "retag", "mask_padding", "copy_to", "take_shard", "function"}
+
+
+def may_alias(op: Op) -> bool:
+    """Whether a result may share memory with a tensor that exists already."""
+    if is_aten(op.kind):
+        # einsum hands back a view when it only permutes.
+        return aten.may_alias(op.kind) or (op.kind == "einsum" and len(op.operands) == 1)
+    return op.kind in _ALIASING

@@ -1,0 +1,141 @@
+"""Checks on a Graph: single assignment, shapes, placements and the links between calls."""
+
+from collections.abc import Iterable
+
+from shardwright.ir import operators
+from shardwright.ir.diagnostics import VerificationError
+from shardwright.ir.graph import Block, Call, Graph, Op, Region, Value
+from shardwright.ir.strategy import Mesh
+from shardwright.ir.types import PARTIAL, REPLICATE, Shard, TensorType
+
+
+def verify_graph(graph: Graph) -> None:
+    _verify_region(graph.constants, set(), graph.mesh, "constants")
+    for block in graph.blocks.values():
+        defined: set[Value] = set()
+        for phase, region in block.phases.items():
+            _verify_region(region, defined, graph.mesh, f"{block.name}.{phase}")
+    _verify_chain(graph)
+    for call in graph.calls:
+        _verify_bindings(graph, call)
+
+
+def _require(condition: object, where: str, problem: str) -> None:
+    if not condition:
+        raise VerificationError(f"{where}: {problem}")
+
+
+def _types(values: Iterable[Value]) -> list[TensorType]:
+    return [value.type for value in values]
+
+
+def _verify_region(region: Region, defined: set[Value], mesh: Mesh, place: str) -> None:
+    defined.update(region.inputs)
+    for index, op in enumerate(region.ops):
+        where = f"{place}, operator {index} ({op.kind})"
+        _require(defined.issuperset(op.operands), where, "an operand is not defined yet")
+        _require(defined.isdisjoint(op.results), where, "a result is defined twice")
+        defined.update(op.results)
+        for inner in op.regions:
+            _verify_region(inner, set(), mesh, where)
+        if op.kind in operators.CONVERSIONS.values():
+            _verify_conversion(op, mesh, where)
+        elif op.kind not in operators.LEAVES:
+            _verify_shapes(op, where)
+            for axis, _ in mesh.axes:
+                _verify_placements(op, axis, place.endswith(".forward"), where)
+        for result in op.results:
+            _verify_shards(result.type, mesh, where)
+    _require(defined.issuperset(region.outputs), place, "an output is not defined")
+
+
+def _verify_shapes(op: Op, where: str) -> None:
+    if op.kind in operators.DECLARED:
+        return
+    try:
+        inferred = operators.infer(op.kind, op.args, op.kwargs)
+    except Exception as error:
+        raise VerificationError(f"{where}: {error}") from error
+    stated = tuple(TensorType(result.shape, result.dtype) for result in op.results)
+    _require(stated == inferred, where, f"gives {inferred}, not {stated}")
+
+
+def _verify_shards(type: TensorType, mesh: Mesh, where: str) -> None:
+    for axis, placement in type.placements:
+        _require(mesh.size(axis) > 1, where, f"the mesh has no axis {axis}")
+        if isinstance(placement, Shard):
+            size = placement.tiling.local_size(mesh.size(axis))
+            _require(type.shape[placement.dim] == size, where, f"a shard must be {size} long")
+
+
+def _verify_conversion(op: Op, mesh: Mesh, where: str) -> None:
+    value, axis = op.args
+    before, after = value.type.placement(axis), op.result.type.placement(axis)
+    fits = operators.conversion(before, after) == op.kind
+    _require(fits, where, f"cannot take {before} to {after} on {axis}")
+    expected = value.type.distributed(axis, after, mesh.size(axis))
+    _require(op.result.type == expected, where, f"gives {expected}, not {op.result.type}")
+
+
+def _verify_placements(op: Op, axis: str, forward: bool, where: str) -> None:
+    """The rules that make a lost or a doubled reduction a type error."""
+    operands = {value.type.placement(axis) for value in op.operands}
+    results = {value.type.placement(axis) for value in op.results}
+    if op.kind == "retag" or operators.has_effect(op):
+        return
+    if PARTIAL in operands:
+        only_sums = op.kind == "add" and operands == results == {PARTIAL}
+        _require(only_sums, where, f"reads a value that still owes a sum over {axis}")
+    elif operands <= {REPLICATE}:
+        # A split operator's backward may start from replicated data alone.
+        whole = results <= {REPLICATE} or not forward
+        _require(whole, where, f"has replicated operands but is split over {axis}")
+    else:
+        _require(REPLICATE not in results, where, f"is split over {axis} but claims to be whole")
+        mixed = forward and any(
+            value.dtype.is_floating_point and value.type.placement(axis) is REPLICATE
+            for value in op.operands
+        )
+        _require(not mixed, where, f"a replicated operand must become a copy over {axis} first")
+
+
+def _verify_chain(graph: Graph) -> None:
+    names = [call.name for call in graph.calls]
+    _require(len(set(names)) == len(names), "calls", "two have the same name")
+    previous: Block | None = None
+    chunk = 0
+    for call in graph.calls:
+        _require(call.block in graph.blocks, call.name, f"there is no block {call.block}")
+        _require(call.chunk in (chunk, chunk + 1), call.name, "chunks must follow each other")
+        block, chunk = graph.block_of(call), call.chunk
+        given = _types(previous.forward.outputs) if previous else []
+        _require(given == _types(block.forward.inputs), call.name, f"is given {given}")
+        if previous and "backward" in block.phases:
+            gradients = _types(block.phases["backward"].outputs)
+            wanted = _types(previous.phases["backward"].inputs)
+            _require(gradients == wanted, call.name, f"returns the gradients {gradients}")
+            remaining = iter(value.type.gradient for value in block.forward.inputs)
+            fit = all(gradient in remaining for gradient in gradients)
+            _require(fit, call.name, "a gradient does not have its input's dual type")
+        previous = block
+
+
+def _verify_bindings(graph: Graph, call: Call) -> None:
+    constants = {value.name: value.type for value in graph.constants.outputs}
+    for op in graph.block_of(call).ops():
+        if op.kind == "weight" or operators.has_effect(op):
+            name = op.args[0]
+            _require(call.weights.get(name) in graph.parameters, call.name, f"{name} is unbound")
+            parameter = graph.parameters[call.weights[name]]
+            if op.kind == "weight":
+                _require(op.result.type == parameter.type, call.name, f"{name} has another type")
+            else:
+                _require(parameter.role == "trainable", call.name, f"{name} takes no gradient")
+            if op.kind == "accumulate":
+                fits = op.args[1].type == parameter.type.gradient
+                _require(fits, call.name, f"the gradient of {name} has another type")
+        elif op.kind == "constant":
+            known = constants.get(op.args[0]) == op.result.type
+            _require(known, call.name, f"there is no such constant {op.args[0]}")
+        elif op.kind == "scalar":
+            _require(op.args[0] in call.scalars, call.name, f"{op.args[0]} is unbound")

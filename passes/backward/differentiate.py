@@ -1,0 +1,142 @@
+"""Reverse-mode differentiation of one block."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
+
+from shardwright.ir import operators
+from shardwright.ir.builder import Builder, prune
+from shardwright.ir.graph import Block, Op, Region, Value
+from shardwright.ir.types import TensorType, gradient_placement
+from shardwright.passes import dataflow
+from shardwright.passes.backward.derived import derive
+from shardwright.passes.backward.formulas import FORMULAS, sum_to_shape, zeros_like
+from shardwright.passes.canonicalize.spellings import cast
+from shardwright.passes.costs import matmul_flops
+from shardwright.passes.recompute import rematerialize
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Which of a block's inputs and weights need a gradient."""
+
+    inputs: tuple[bool, ...]
+    weights: frozenset[str]
+
+    def of(self, forward: Region) -> list[Value]:
+        return list(compress(forward.inputs, self.inputs))
+
+
+def differentiate(block: Block, needs: Needs) -> Block:
+    forward = block.forward
+    tape = _Tape(forward, dataflow.needing_gradient(forward, needs.of(forward), needs.weights))
+    outputs = [output for output in forward.outputs if output in tape.needing]
+    seeds = [Value(output.type.gradient, _gradient_name(output)) for output in outputs]
+    for output, seed in zip(outputs, seeds, strict=True):
+        tape.add(output, seed)
+    for op in reversed(forward.ops):
+        tape.step_back(op)
+    gradients = [tape.gradients.get(x) or tape.zero_gradient(x) for x in needs.of(forward)]
+    backward = prune(tape.b.region(seeds, gradients))
+    forward = _inline_functions(forward)
+
+    # What follows from weights alone is as large as they are, and cheap to make again.
+    static = dataflow.static_values(forward)
+    cheap = {op for op in forward.ops if static.issuperset(op.results) and not matmul_flops(op)}
+    return rematerialize(Block(block.name, {"forward": forward, "backward": backward}), cheap)
+
+
+def _gradient_name(value: Value) -> str:
+    return f"d_{value.name}" if value.name else ""
+
+
+class _Tape:
+    def __init__(self, forward: Region, needing: set[Value]) -> None:
+        self.b = Builder()
+        self.needing = needing
+        self.weights = {op.result: op.args[0] for op in forward.ops if op.kind == "weight"}
+        self.gradients: dict[Value, Value] = {}
+        self.placed: set[Value] = set()
+        self.first_new = 0
+
+    def step_back(self, op: Op) -> None:
+        """Pass the gradients of an operator's results on to its operands."""
+        incoming = [self.gradients.get(result) for result in op.results]
+        if not any(incoming) or op.kind == "weight":
+            return
+        self.b.origin, self.first_new = op.origin, len(self.b.ops)
+        wanted = [operand in self.needing for operand in op.operands]
+        if op.kind in operators.CONVERSIONS.values():
+            outgoing: Sequence[Value | None] = [self._convert_back(op, self.gradients[op.result])]
+        elif (
+            op.kind in FORMULAS and (found := FORMULAS[op.kind](self.b, op, *incoming)) is not None
+        ):
+            outgoing = found
+        else:
+            outgoing = derive(self.b, op, incoming, wanted)
+        fitted = [
+            (operand, self._fit(gradient, operand.type.gradient))
+            for operand, gradient, needed in zip(op.operands, outgoing, wanted, strict=False)
+            if needed and gradient is not None
+        ]
+        for operand, gradient in fitted:
+            self.add(operand, gradient)
+
+    def add(self, value: Value, gradient: Value) -> None:
+        gradient.name = gradient.name or _gradient_name(value)
+        if value in self.weights:
+            self._accumulate(self.weights[value], gradient)
+            return
+        if value in self.gradients:
+            gradient = self.b("add", self.gradients[value], gradient)
+            gradient.type, gradient.name = value.type.gradient, _gradient_name(value)
+        self.gradients[value] = gradient
+
+    def zero_gradient(self, value: Value) -> Value:
+        zeros = zeros_like(self.b, value)
+        zeros.type, zeros.name = value.type.gradient, _gradient_name(value)
+        return zeros
+
+    def _convert_back(self, op: Op, gradient: Value) -> Value:
+        value, axis = op.args
+        target = gradient_placement(value.type.placement(axis))
+        kind = operators.conversion(gradient.type.placement(axis), target)
+        if kind is None:  # The backward of an all-reduce: both gradients are replicated.
+            return gradient
+        return self.b.declare(kind, gradient, axis, type=value.type.gradient)
+
+    def _fit(self, gradient: Value, type: TensorType) -> Value:
+        """Undo broadcasting and promotion, and give the gradient its placement."""
+        gradient = cast(self.b, sum_to_shape(self.b, gradient, type.shape), type.dtype)
+        if gradient.type != type:
+            recent = self.b.ops[self.first_new :]
+            is_new = any(gradient in op.results for op in recent) and gradient not in self.placed
+            if not is_new or any(gradient in op.operands for op in recent):
+                gradient = self.b("retag", gradient)
+            gradient.type = type
+        self.placed.add(gradient)
+        return gradient
+
+    def _accumulate(self, name: str, gradient: Value) -> None:
+        """A matrix's gradient is summed straight into its buffer, with no temporary of its size."""
+        if product := self.b.made_by(gradient, "outer_sum"):
+            self.b.emit("accumulate_outer", name, *product.args)
+        elif rows := self.b.made_by(gradient, "lookup_backward"):
+            dy, ids, _, padding_idx = rows.args
+            self.b.emit("accumulate_rows", name, dy, ids, padding_idx, **rows.kwargs)
+        else:
+            self.b.emit("accumulate", name, gradient)
+
+
+def _inline_functions(forward: Region) -> Region:
+    """Spell out the forward of each custom function, now that its backward has been used."""
+    b = Builder()
+    for op in forward.ops:
+        if op.kind != "function":
+            b.append(op)
+            continue
+        b.origin = op.origin
+        inner = b.inline(op.regions[0], op.operands)
+        for value, result in zip(inner, op.results, strict=True):
+            b.append(Op("retag", (value,), {}, (result,), b.origin))
+    return b.region(forward.inputs, forward.outputs)

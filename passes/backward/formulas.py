@@ -1,0 +1,192 @@
+"""Gradients written by hand: for the IR's own operators, and where PyTorch's would read badly.
+
+A formula gets the gradient of each result (None where there is none) and returns one for each
+operand. It may leave broadcasting to its caller and compute gradients that nobody needs. It
+returns None to have PyTorch's formula used instead.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardwright.ir.builder import Builder
+from shardwright.ir.graph import DEVICE, Op, Value
+from shardwright.passes.canonicalize.spellings import permutation, permute, reshape
+from shardwright.passes.tensor.rules import einsum_terms
+
+Gradients = Sequence[Value | None] | None
+Formula = Callable[..., Gradients]
+FORMULAS: dict[str, Formula] = {}
+
+
+def formula(*kinds: str) -> Callable[[Formula], Formula]:
+    def register(function: Formula) -> Formula:
+        FORMULAS.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def zeros_like(b: Builder, value: Value) -> Value:
+    return b("zeros", value.shape, dtype=value.dtype, device=DEVICE)
+
+
+def sum_to_shape(b: Builder, x: Value, shape: tuple[int, ...]) -> Value:
+    leading = x.ndim - len(shape)
+    stretched = tuple(leading + d for d, size in enumerate(shape) if size != x.shape[leading + d])
+    if stretched:
+        return reshape(b, b("sum", x, (*range(leading), *stretched), True), shape)
+    return b("sum", x, tuple(range(leading)), False) if leading else x
+
+
+def _of_values(args: Sequence[Any], gradients: Sequence[Callable[[], Value]]) -> Gradients:
+    """The gradients of those arguments that are tensors."""
+    return [make() for arg, make in zip(args, gradients, strict=True) if isinstance(arg, Value)]
+
+
+@formula("add", "to", "expand", "retag")
+def _pass_through(b: Builder, op: Op, dy: Value) -> Gradients:
+    return [dy] * len(op.operands)
+
+
+@formula("sub")
+def _sub(b: Builder, op: Op, dy: Value) -> Gradients:
+    return _of_values(op.args, [lambda: dy, lambda: b("neg", dy)])
+
+
+@formula("mul")
+def _mul(b: Builder, op: Op, dy: Value) -> Gradients:
+    x, y = op.args
+    if op.result.dtype.is_complex:
+        return None
+    return _of_values(op.args, [lambda: b("mul", dy, y), lambda: b("mul", dy, x)])
+
+
+@formula("div")
+def _div(b: Builder, op: Op, dy: Value) -> Gradients:
+    if op.kwargs or op.result.dtype.is_complex:
+        return None
+    dx = b("div", dy, op.args[1])
+    return _of_values(op.args, [lambda: dx, lambda: b("neg", b("mul", dx, op.result))])
+
+
+@formula("reshape", "unsqueeze")
+def _reshape(b: Builder, op: Op, dy: Value) -> Gradients:
+    return [reshape(b, dy, op.args[0].shape)]
+
+
+@formula("transpose", "permute")
+def _permute(b: Builder, op: Op, dy: Value) -> Gradients:
+    order = permutation(op)
+    return [permute(b, dy, [order.index(dim) for dim in range(dy.ndim)])]
+
+
+@formula("split_with_sizes", "unbind")
+def _join(b: Builder, op: Op, *pieces: Value | None) -> Gradients:
+    filled = tuple(piece or zeros_like(b, r) for piece, r in zip(pieces, op.results, strict=True))
+    return [b("stack" if op.kind == "unbind" else "cat", filled, op.args[-1])]
+
+
+@formula("cat")
+def _cat(b: Builder, op: Op, dy: Value) -> Gradients:
+    pieces, dim = op.args
+    return b.emit("split_with_sizes", dy, tuple(piece.shape[dim] for piece in pieces), dim)
+
+
+@formula("stack")
+def _stack(b: Builder, op: Op, dy: Value) -> Gradients:
+    return b.emit("unbind", dy, op.args[1])
+
+
+@formula("matmul")
+def _matmul(b: Builder, op: Op, dy: Value) -> Gradients:
+    x, y = op.args
+    if min(x.ndim, y.ndim) < 2 or dy.dtype.is_complex:
+        return None
+
+    def transposed(matrix: Value) -> Value:
+        return b("transpose", matrix, matrix.ndim - 2, matrix.ndim - 1)
+
+    return [b("matmul", dy, transposed(y)), b("matmul", transposed(x), dy)]
+
+
+@formula("einsum")
+def _einsum(b: Builder, op: Op, dy: Value) -> Gradients:
+    if not (terms := einsum_terms(op)) or len(op.operands) != 2 or dy.dtype.is_complex:
+        return None
+    (left, right), result = terms
+    if not set(left) ^ set(right) <= set(result) or "..." in (*left, *right):
+        return None
+    sizes = [dict(zip(t, v.shape, strict=True)) for t, v in zip(terms[0], op.operands, strict=True)]
+    if any(sizes[1].get(letter, size) != size for letter, size in sizes[0].items()):
+        return None
+    x, y = op.operands
+    first, second, out = ("".join(term) for term in (left, right, result))
+    return [
+        b("einsum", f"{out},{second}->{first}", (dy, y)),
+        b("einsum", f"{out},{first}->{second}", (dy, x)),
+    ]
+
+
+@formula("linear")
+def _linear(b: Builder, op: Op, dy: Value) -> Gradients:
+    x, weight, _ = op.args
+    if op.kwargs.get("transposed"):
+        return [b("linear", dy, weight, None), b("outer_sum", x, dy), dy]
+    return [b("linear", dy, weight, None, transposed=True), b("outer_sum", dy, x), dy]
+
+
+@formula("lookup")
+def _lookup(b: Builder, op: Op, dy: Value) -> Gradients:
+    table, ids, padding_idx = op.args
+    return [b("lookup_backward", dy, ids, table.shape[0], padding_idx, **op.kwargs)]
+
+
+@formula("native_layer_norm")
+def _layer_norm(b: Builder, op: Op, dy: Value, *_: None) -> Gradients:
+    x, shape, weight, bias, _eps = op.args
+    _, mean, rstd = op.results
+    wanted = (True, weight is not None, bias is not None)
+    return b.emit("native_layer_norm_backward", dy, x, shape, mean, rstd, weight, bias, wanted)
+
+
+@formula("rms_normalize")
+def _rms_normalize(b: Builder, op: Op, dy: Value, _: None) -> Gradients:
+    return [b("rms_normalize_backward", dy, *op.results)]
+
+
+@formula("rotary")
+def _rotary(b: Builder, op: Op, dy: Value) -> Gradients:
+    return [b("rotary_backward", dy, *op.args[1:])]
+
+
+@formula("native_dropout")
+def _dropout(b: Builder, op: Op, dy: Value, _: None) -> Gradients:
+    kept = 1 - op.args[1]
+    return [b("native_dropout_backward", dy, op.results[1], 1 / kept if kept else 0.0)]
+
+
+@formula("attention")
+def _attention(b: Builder, op: Op, dy: Value, _: None) -> Gradients:
+    return b.emit("attention_backward", dy, *op.args, *op.results, **op.kwargs)
+
+
+@formula("cross_entropy", "shard_cross_entropy")
+def _cross_entropy(b: Builder, op: Op, dy: Value, _: None) -> Gradients:
+    return [b(f"{op.kind}_backward", dy, op.results[1], op.args[1], **op.kwargs)]
+
+
+@formula("merge_cross_entropy")
+def _merge_cross_entropy(b: Builder, op: Op, dy: Value) -> Gradients:
+    return [b("merge_cross_entropy_backward", dy, *op.args)]
+
+
+@formula("mask_padding")
+def _mask_padding(b: Builder, op: Op, dy: Value) -> Gradients:
+    return [b("mask_padding", dy, 0.0, **op.kwargs)]
+
+
+@formula("function")
+def _function(b: Builder, op: Op, *incoming: Value | None) -> Gradients:
+    outputs = zip(incoming, op.results[: op.kwargs["outputs"]], strict=False)
+    gradients = [gradient or zeros_like(b, output) for gradient, output in outputs]
+    return b.inline(op.regions[1], [*op.operands, *op.results, *gradients])

@@ -1,0 +1,67 @@
+"""`scaled_dot_product_attention` as one fused operator, or spelled out where none can serve."""
+
+import math
+from collections.abc import Container
+
+import torch
+
+from shardwright.ir.builder import Builder
+from shardwright.ir.graph import DEVICE, Op, Value
+from shardwright.passes.canonicalize.spellings import reshape
+from shardwright.passes.dataflow import depends_on
+
+
+def canonical_attention(b: Builder, op: Op, fuse: bool, trainable: Container[str]) -> Value | None:
+    if op.kind != "scaled_dot_product_attention":
+        return None
+    q, k, v, mask, dropout, causal = op.args
+    scale = op.kwargs.get("scale", 1 / math.sqrt(q.shape[-1]))
+    fits = q.ndim == 4 and k.shape == v.shape and q.shape[0] == k.shape[0]
+    # Fused kernels give no gradient for the mask.
+    fits = fits and (mask is None or not depends_on(mask, b.producers, trainable))
+    if mask is not None and mask.dtype == torch.bool:
+        mask = _additive(b, mask, q.dtype)
+    if not (fuse and fits and q.shape[1] % k.shape[1] == 0):
+        if op.kwargs.get("enable_gqa"):
+            k, v = (_repeat_heads(b, x, q.shape[-3]) for x in (k, v))
+        return _spelled_out(b, q, k, v, mask, causal, dropout, scale)
+    if mask is not None:
+        mask = reshape(b, mask, (*[1] * (4 - mask.ndim), *mask.shape))
+    return b("attention", q, k, v, mask, causal=causal, dropout=dropout, scale=scale)
+
+
+def _additive(b: Builder, allowed: Value, dtype: torch.dtype) -> Value:
+    zeros = b("zeros", allowed.shape, dtype=dtype, device=DEVICE)
+    mask = b("masked_fill", zeros, b("logical_not", allowed), -math.inf)
+    mask.name = "attention_bias"
+    return mask
+
+
+def _repeat_heads(b: Builder, x: Value, heads: int) -> Value:
+    groups = heads // x.shape[-3]
+    return x if groups == 1 else b("repeat_interleave", x, groups, x.ndim - 3)
+
+
+def _spelled_out(
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    causal: bool,
+    dropout: float,
+    scale: float,
+) -> Value:
+    scores = b("mul", b("matmul", q, b("transpose", k, k.ndim - 2, k.ndim - 1)), scale)
+    if causal:
+        ones = b("ones", scores.shape[-2:], dtype=torch.bool, device=DEVICE)
+        scores = b("add", scores, _additive(b, b("tril", ones, 0), q.dtype))
+    if mask is not None:
+        scores = b("add", scores, mask)
+    scores.name = "scores"
+    # A mask may hide a whole row, which must give zeros and not NaN.
+    weights = b("softmax" if mask is None else "_safe_softmax", scores, scores.ndim - 1, None)
+    weights.name = "attention_weights"
+    if dropout:
+        weights = b("native_dropout", weights, dropout, True)
+    return b("matmul", weights, v)

@@ -1,0 +1,236 @@
+"""PyTorch's many spellings of one operation, each rewritten to the one that later passes know.
+
+Dimensions become non-negative and shapes explicit, so that no meaning depends on a size that a
+split will change.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from shardwright.ir.builder import Builder, Rewrite, prune, rewrite
+from shardwright.ir.diagnostics import UserError
+from shardwright.ir.graph import DEVICE, Op, Value
+from shardwright.passes.errors import source_of
+
+Replacement = Value | Sequence[Value] | None
+SPELLINGS: dict[str, Rewrite] = {}
+
+
+def simplify(b: Builder, op: Op) -> Replacement:
+    rule = SPELLINGS.get(op.kind)
+    return rule(b, op) if rule else None
+
+
+def spelling(*kinds: str) -> Callable[[Rewrite], Rewrite]:
+    def register(rule: Rewrite) -> Rewrite:
+        SPELLINGS.update(dict.fromkeys(kinds, rule))
+        return rule
+
+    return register
+
+
+def reshape(b: Builder, x: Value, shape: tuple[int, ...]) -> Value:
+    if earlier := b.made_by(x, "reshape"):
+        x = earlier.args[0]
+    return x if x.shape == shape else b("reshape", x, shape)
+
+
+def cast(b: Builder, x: Value, dtype: torch.dtype | None) -> Value:
+    return x if dtype in (None, x.dtype) else b("to", x, dtype)
+
+
+def scaled(b: Builder, x: Value, factor: float) -> Value:
+    return x if factor == 1 else b("mul", x, factor)
+
+
+def permute(b: Builder, x: Value, order: Sequence[int]) -> Value:
+    moved = [dim for dim, source in enumerate(order) if dim != source]
+    if len(moved) == 2:
+        return b("transpose", x, *moved)
+    return b("permute", x, tuple(order)) if moved else x
+
+
+def permutation(op: Op) -> list[int]:
+    """The operand's dimension behind each dimension of a transpose's or permute's result."""
+    x, *dims = op.args
+    if op.kind == "permute":
+        return [dim % x.ndim for dim in dims[0]]
+    order = list(range(x.ndim))
+    first, second = dims
+    order[first], order[second] = order[second], order[first]
+    return order
+
+
+@spelling("alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "positive")
+def _identity(b: Builder, op: Op) -> Replacement:
+    # Nothing is written in place and `reshape` copies when it must, so strides do not matter.
+    return op.operands[0]
+
+
+@spelling("_to_copy")
+def _cast(b: Builder, op: Op) -> Replacement:
+    return cast(b, op.args[0], op.result.dtype)
+
+
+@spelling("view", "_unsafe_view", "reshape", "_reshape_alias", "view_as", "reshape_as")
+@spelling("flatten", "unflatten", "squeeze", "ravel")
+def _reshape(b: Builder, op: Op) -> Replacement:
+    return reshape(b, op.args[0], op.result.shape)
+
+
+@spelling("expand", "expand_as", "broadcast_to")
+def _expand(b: Builder, op: Op) -> Replacement:
+    x, shape = op.args[0], op.result.shape
+    return x if x.shape == shape else b("expand", x, shape)
+
+
+@spelling("transpose", "swapaxes", "swapdims", "permute")
+def _permute(b: Builder, op: Op) -> Replacement:
+    return permute(b, op.args[0], permutation(op)) if op.result.ndim else op.args[0]
+
+
+@spelling("t", "numpy_T")
+def _reverse(b: Builder, op: Op) -> Replacement:
+    return permute(b, op.args[0], range(op.result.ndim)[::-1])
+
+
+@spelling("mT")
+def _swap_last(b: Builder, op: Op) -> Replacement:
+    return b("transpose", op.args[0], op.result.ndim - 2, op.result.ndim - 1)
+
+
+@spelling("movedim", "moveaxis")
+def _move(b: Builder, op: Op) -> Replacement:
+    x, source, destination = op.args
+    labelled = torch.empty(tuple(range(x.ndim)), device="meta")
+    return permute(b, x, labelled.movedim(source, destination).shape)
+
+
+@spelling("slice", "narrow")
+def _slice(b: Builder, op: Op) -> Replacement:
+    x, dim, start = op.args[:3]
+    dim %= x.ndim
+    if op.result.shape == x.shape:
+        return x
+    step = op.args[4] if op.kind == "slice" else 1
+    start, _, _ = slice(start, None).indices(x.shape[dim])
+    return b("slice", x, dim, start, min(start + op.result.shape[dim] * step, x.shape[dim]), step)
+
+
+@spelling("select")
+def _select(b: Builder, op: Op) -> Replacement:
+    x, dim, index = op.args
+    return b("select", x, dim % x.ndim, index % x.shape[dim])
+
+
+@spelling("split", "split_with_sizes", "chunk", "unsafe_chunk", "unsafe_split", "tensor_split")
+def _split(b: Builder, op: Op) -> Replacement:
+    x, _, dim = op.args
+    sizes = tuple(piece.shape[dim] for piece in op.results)
+    if sum(sizes) != x.shape[dim]:  # tensor_split's pieces may overlap
+        return None
+    return b.emit("split_with_sizes", x, sizes, dim % x.ndim) if len(sizes) > 1 else x
+
+
+@spelling("cat", "concat", "concatenate")
+def _cat(b: Builder, op: Op) -> Replacement:
+    pieces = tuple(piece for piece in op.args[0] if piece.type.numel) or op.args[0]
+    pieces = tuple(cast(b, piece, op.result.dtype) for piece in pieces)
+    return b("cat", pieces, op.args[1] % op.result.ndim) if len(pieces) > 1 else pieces[0]
+
+
+@spelling("mul", "multiply", "div", "divide", "true_divide", "add", "sub", "subtract")
+def _arithmetic(b: Builder, op: Op) -> Replacement:
+    aliases = {"multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub"}
+    kind = aliases.get(op.kind, op.kind)
+    x, y, *alpha = op.args
+    if "rounding_mode" in op.kwargs:
+        return None
+    factor = op.kwargs.get("alpha", alpha[0] if alpha else 1)
+    y = scaled(b, y, factor) if isinstance(y, Value) else y * factor
+    # A float is kept even if it is neutral: it may be a layer's index, and layers must look alike.
+    if type(y) is int and y == 0 and kind in ("add", "sub") and x.type == op.result.type:
+        return x
+    return b(kind, x, y)
+
+
+@spelling("square")
+def _square(b: Builder, op: Op) -> Replacement:
+    return b("pow", op.args[0], 2)
+
+
+@spelling("mm", "bmm")
+def _matmul(b: Builder, op: Op) -> Replacement:
+    return b("matmul", *op.args) if len(op.args) == 2 else None
+
+
+@spelling("addmm", "baddbmm")
+def _add_matmul(b: Builder, op: Op) -> Replacement:
+    addend, x, y = op.args
+    beta, alpha = op.kwargs.get("beta", 1), op.kwargs.get("alpha", 1)
+    if op.kind == "addmm" and alpha == beta == 1 and addend.shape == y.shape[1:]:
+        return b("linear", x, y, addend, transposed=True)
+    product = scaled(b, b("matmul", x, y), alpha)
+    return b("add", product, scaled(b, addend, beta)) if beta else product
+
+
+@spelling("linear")
+def _linear(b: Builder, op: Op) -> Replacement:
+    x, weight, bias = op.args
+    if bias is None or bias.shape == op.result.shape[-1:]:
+        return None
+    return b("add", b("linear", x, weight, None), bias)
+
+
+@spelling("embedding")
+def _embedding(b: Builder, op: Op) -> Replacement:
+    table, ids, padding_idx, scale_grad_by_freq, _sparse = op.args
+    if scale_grad_by_freq:
+        raise UserError(
+            "an embedding with scale_grad_by_freq=True cannot be compiled",
+            at=source_of(op),
+            note="its gradient depends on how the batch is divided",
+            help="leave scale_grad_by_freq out",
+        )
+    return b("lookup", table, ids, None if padding_idx < 0 else padding_idx)
+
+
+@spelling("softmax", "_softmax", "log_softmax", "_log_softmax")
+def _softmax(b: Builder, op: Op) -> Replacement:
+    x, dim = cast(b, op.args[0], op.result.dtype), op.args[1]
+    return b(op.kind.lstrip("_"), x, dim % max(x.ndim, 1), None)
+
+
+@spelling("layer_norm")
+def _layer_norm(b: Builder, op: Op) -> Replacement:
+    return b("native_layer_norm", *op.args[:5])
+
+
+@spelling("rms_norm")
+def _rms_norm(b: Builder, op: Op) -> Replacement:
+    x, shape, weight, eps = op.args
+    rows = reshape(b, x, (*x.shape[: -len(shape)], torch.Size(shape).numel()))
+    normalized = b("rms_normalize", rows, torch.finfo(x.dtype).eps if eps is None else eps)
+    normalized = reshape(b, normalized, x.shape)
+    return normalized if weight is None else b("mul", normalized, weight)
+
+
+@spelling("dropout", "feature_dropout")
+def _dropout(b: Builder, op: Op) -> Replacement:
+    x, probability, training = op.args
+    if not training or probability == 0:
+        return x
+    if op.kind == "dropout":
+        return b("native_dropout", x, probability, True)
+    channels = (*x.shape[:2], *[1] * (x.ndim - 2))
+    ones = b("ones", channels, dtype=x.dtype, device=DEVICE)
+    return b("mul", x, b("native_dropout", ones, probability, True))
+
+
+@spelling("function")
+def _function(b: Builder, op: Op) -> Replacement:
+    regions = tuple(prune(rewrite(region, simplify)) for region in op.regions)
+    results = tuple(Value(result.type) for result in op.results)
+    return b.append(replace(op, results=results, regions=regions))

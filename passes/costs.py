@@ -1,0 +1,50 @@
+"""Arithmetic on one rank for one micro-batch, counting a multiply-add as two operations."""
+
+import math
+from collections.abc import Callable
+
+from shardwright.ir import operators
+from shardwright.ir.graph import Op, Region
+from shardwright.passes.tensor.rules import rule_for
+
+
+def _contraction(op: Op) -> int:
+    return 2 * op.result.type.numel * op.args[0].shape[-1]
+
+
+def _einsum(op: Op) -> int:
+    rule = rule_for(op)
+    return 2 * math.prod(rule.sizes.values()) if rule and len(op.operands) > 1 else 0
+
+
+def _attention(op: Op) -> int:
+    q, k = op.args[:2]
+    return (2 if op.kwargs["causal"] else 4) * q.type.numel * k.shape[2]
+
+
+_MATMULS: dict[str, Callable[[Op], int]] = {
+    "linear": _contraction,
+    "matmul": _contraction,
+    "einsum": _einsum,
+    "attention": _attention,
+}
+
+_FLOPS_PER_ELEMENT = 50
+"""About what an accelerator can compute in the time it takes to move one element."""
+
+
+def matmul_flops(op: Op) -> int:
+    if op.regions:
+        return sum(map(matmul_flops, op.regions[0].ops))
+    return _MATMULS[op.kind](op) if op.kind in _MATMULS else 0
+
+
+def work(forward: Region) -> int:
+    """A measure of a forward's time, in FLOPs: matmuls, plus the memory traffic of the rest."""
+    written = sum(
+        value.type.numel
+        for op in forward.ops
+        if not operators.may_alias(op)
+        for value in op.results
+    )
+    return sum(map(matmul_flops, forward.ops)) + _FLOPS_PER_ELEMENT * written

@@ -1,0 +1,91 @@
+"""Recompute: drop chosen activations after the forward and compute them again when needed."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from shardwright.ir import paths
+from shardwright.ir.builder import Builder, prune, substitute
+from shardwright.ir.diagnostics import Location, UserError
+from shardwright.ir.graph import Block, Call, Graph, Op, Phase, Region, Value
+from shardwright.ir.operators import LEAVES
+from shardwright.passes.base import Pass
+from shardwright.passes.variants import specialize
+
+
+@dataclass(frozen=True)
+class Recompute(Pass[Graph, Graph]):
+    name = "recompute"
+    requires = frozenset({"backward"})
+    precedes = frozenset({"schedule"})
+    modules: tuple[str, ...] | Literal["full"] = ()
+    origins: Mapping[str, Location] = field(default_factory=dict)
+
+    def apply(self, graph: Graph) -> Graph:
+        if not self.modules:
+            return graph
+        has_layers = any(call.layer for call in graph.calls)
+        chosen = [self._modules_in(graph, call, has_layers) for call in graph.calls]
+        if not any(chosen):
+            raise UserError(
+                f"there is nothing to recompute in `{self.modules[0]}`",
+                at=self.origins.get(self.modules[0]),
+                note="the forward runs no operator in it",
+                help="name a module that the model calls",
+            )
+        return specialize(graph, chosen, _recompute_modules)
+
+    def _modules_in(self, graph: Graph, call: Call, has_layers: bool) -> frozenset[str]:
+        """The modules of a call, by their names in its block, whose operators are recomputed."""
+        inside = {op.origin.module for op in graph.block_of(call).forward.ops}
+        if self.modules == "full":
+            return frozenset(inside if call.layer or not has_layers else ())
+        named = set(self.modules)
+        return frozenset(
+            module
+            for module in inside
+            if named.intersection(paths.prefixes(paths.absolute(module, call.module)))
+        )
+
+
+def _recompute_modules(block: Block, modules: frozenset[str]) -> Block:
+    if not modules:
+        return block
+    dropped = {op for op in block.forward.ops if op.origin.module in modules}
+    return replace(rematerialize(block, dropped), name=f"{block.name}_recomputed")
+
+
+def rematerialize(block: Block, dropped: Collection[Op]) -> Block:
+    """Make each phase repeat those operators of earlier phases, instead of having them saved.
+
+    Leaves are always repeated, since they cost nothing and a weight may have moved meanwhile.
+    """
+    phases: dict[Phase, Region] = {}
+    earlier: list[Op] = []
+    for phase, region in block.phases.items():
+        repeatable = [op for op in earlier if op in dropped or op.kind in LEAVES]
+        phases[phase] = _with_repeats(region, repeatable)
+        earlier += region.ops
+    needed: set[Value] = set()
+    for phase in reversed(phases):
+        phases[phase] = prune(phases[phase], keep=needed)
+        needed.update(phases[phase].used())
+    return replace(block, phases=phases)
+
+
+def _with_repeats(region: Region, repeatable: list[Op]) -> Region:
+    producers = {result: op for op in repeatable for result in op.results}
+    builder = Builder()
+    mapping: dict[Value, Value] = {}
+    for op in region.ops:
+        missing: set[Op] = set()
+        pending = list(op.operands)
+        while pending:
+            value = pending.pop()
+            if value in producers and value not in mapping and producers[value] not in missing:
+                missing.add(producers[value])
+                pending += producers[value].operands
+        for repeated in filter(missing.__contains__, repeatable if missing else ()):
+            builder.clone(repeated, mapping)
+        builder.append(substitute(op, mapping))
+    return builder.region(region.inputs, region.outputs)

@@ -1,0 +1,46 @@
+"""When each run of an order starts, if transfers are free."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from shardwright.ir.diagnostics import VerificationError
+from shardwright.ir.graph import Phase
+from shardwright.ir.program import Run
+from shardwright.passes.schedule.orders import Order
+
+
+def dependency(run: Run, chunks: int) -> Run | None:
+    """The run whose result this one takes, in a model of `chunks` chunks."""
+    if run.phase == "forward":
+        return replace(run, chunk=run.chunk - 1) if run.chunk else None
+    if run.phase == "weight_grad":
+        return replace(run, phase="backward")
+    last = run.chunk == chunks - 1
+    return replace(run, phase="forward") if last else replace(run, chunk=run.chunk + 1)
+
+
+def start_times(order: Order, durations: Mapping[Phase, int]) -> dict[Run, int]:
+    chunks = 1 + max(run.chunk for runs in order for run in runs)
+    starts: dict[Run, int] = {}
+    free_at, position = [0] * len(order), [0] * len(order)
+    blocked: dict[Run, list[int]] = {}
+    ready = list(range(len(order)))
+    while ready:
+        stage = ready.pop()
+        while position[stage] < len(order[stage]):
+            run = order[stage][position[stage]]
+            needed = dependency(run, chunks)
+            if needed and needed not in starts:
+                blocked.setdefault(needed, []).append(stage)
+                break
+            starts[run] = max(
+                free_at[stage], starts[needed] + durations[needed.phase] if needed else 0
+            )
+            free_at[stage] = starts[run] + durations[run.phase]
+            position[stage] += 1
+            ready += blocked.pop(run, [])
+    if blocked:
+        raise VerificationError(
+            f"the schedule waits for runs that it never reaches: {list(blocked)}"
+        )
+    return starts

@@ -1,0 +1,58 @@
+"""Sends and receives, derived from any schedule's order.
+
+Every transfer is given the moment at which its receiver starts to need it, on a timeline of the
+whole step. All stages then issue their transfers in that one order, so that they cannot wait for
+each other in a circle. Two messages that cross at the same moment share a batch.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from shardwright.ir.graph import Graph, Phase
+from shardwright.ir.program import Instruction, Message, StartExchange, WaitExchange, message_types
+from shardwright.passes.schedule.orders import Order
+from shardwright.passes.schedule.timeline import dependency, start_times
+
+
+def with_transfers(graph: Graph, order: Order) -> list[list[Instruction]]:
+    """Each stage's runs, with its exchanges between them. An exchange is awaited at once."""
+    split = any(run.phase == "weight_grad" for run in order[0])
+    durations: Mapping[Phase, int] = {"forward": 1, "backward": 1 if split else 2, "weight_grad": 1}
+    starts = start_times(order, durations)
+    stage_of = {run.chunk: stage for stage, runs in enumerate(order) for run in runs}
+    phases: tuple[Phase, ...] = ("forward", "backward")
+    crossings = {
+        (p, cut) for p in phases for cut in range(graph.chunks - 1) if message_types(graph, p, cut)
+    }
+
+    # (moment, lower stage, higher stage) -> receiving stage -> message
+    batches: dict[tuple[int, int, int], dict[int, Message]] = defaultdict(dict)
+    for run, moment in starts.items():
+        source = dependency(run, graph.chunks)
+        if source is None or (sender := stage_of[source.chunk]) == (
+            receiver := stage_of[run.chunk]
+        ):
+            continue
+        cut = min(source.chunk, run.chunk)
+        if (run.phase, cut) in crossings:
+            key = moment, min(sender, receiver), max(sender, receiver)
+            batches[key][receiver] = Message(run.phase, cut, run.micro_batch)
+
+    # A run counts at its end, so a sender that is busy at the moment has issued its batch before.
+    events: list[list[tuple[tuple[int, ...], list[Instruction]]]] = [
+        [((starts[run] + durations[run.phase], 0), [run]) for run in runs] for runs in order
+    ]
+    for (moment, low, high), incoming in batches.items():
+        oldest = min(message.micro_batch for message in incoming.values())
+        for stage, peer in ((low, high), (high, low)):
+            sends, receives = ((incoming[s],) if s in incoming else () for s in (peer, stage))
+            exchange: list[Instruction] = [StartExchange(peer, sends, receives), WaitExchange(peer)]
+            events[stage].append(((moment, 1, oldest, low, high), exchange))
+    return [
+        [
+            instruction
+            for _, group in sorted(mine, key=lambda event: event[0])
+            for instruction in group
+        ]
+        for mine in events
+    ]

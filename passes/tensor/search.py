@@ -1,0 +1,115 @@
+"""Finding the splits of one block from the shape of its graph.
+
+Megatron's pairing is not assumed. A split starts at a factor that an operator sums over, such as
+a linear's input features, and spreads back to the weights that produce it. If it gets there with
+nothing to gather on the way, the whole stretch costs one all-reduce in each direction.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+from shardwright.ir.graph import Op, Value
+from shardwright.ir.types import Tiling
+from shardwright.passes.dataflow import static_values
+from shardwright.passes.tensor.factors import factors_of
+from shardwright.passes.tensor.propagate import Propagator, Reach
+
+_WORTH_A_GATHER = 0.02
+"""The share of a block's weights from which an unpaired matrix is split all the same."""
+
+
+class Search:
+    def __init__(self, propagator: Propagator, ranks: int) -> None:
+        self.graph, self.ranks = propagator, ranks
+        self.static = static_values(propagator.body)
+        self.weights = {v for v in self.static - propagator.constants if v.ndim >= 2}
+
+    def run(self) -> None:
+        """Fill in `propagator.chosen`."""
+        # From the end, so that each sum claims the weights that feed it before they start their own.
+        ops = [op for op in reversed(self.graph.rules) if self._is_heavy(op)]
+        demands = self.graph.demands
+        total = sum(weight.type.numel for weight in self.weights if weight in demands)
+
+        def is_asked_for(reach: Reach) -> bool:
+            wanted = (demands[value] for value in reach.shards if value in demands)
+            return any(demand.dims or demand.placement for demand in wanted)
+
+        def is_large(reach: Reach) -> bool:
+            return self._weights_split(reach) >= _WORTH_A_GATHER * total
+
+        self._choose(ops, True, lambda reach: not reach.boundaries)
+        self._choose(ops, True, self._is_paired)
+        self._choose(ops, False, lambda reach: is_large(reach) or is_asked_for(reach))
+        self._choose(ops, True, is_asked_for)
+
+    def _is_heavy(self, op: Op) -> bool:
+        """Whether the operator applies a weight matrix to activations, or is the loss."""
+        if op.kind == "cross_entropy":
+            return True
+        return not self.weights.isdisjoint(op.operands) and not self.static.issuperset(op.results)
+
+    def _choose(self, ops: list[Op], summed: bool, accept: Callable[[Reach], bool]) -> None:
+        for op in ops:
+            if op in self.graph.chosen:
+                continue
+            options = [
+                (self._cost(reach, tiling), reach)
+                for factor in self._factors(op, summed)
+                for tiling, reach in self._reaches(op, factor)
+                if accept(reach)
+            ]
+            if options:
+                self.graph.chosen.update(min(options, key=lambda option: option[0])[1].splits)
+
+    def _factors(self, op: Op, summed: bool) -> list[str]:
+        """The factors that the operator sums over, or else those that only its weight brings."""
+        rule = self.graph.rules[op]
+        kept = factors_of(rule.results[0])
+        weight: list[str] = []
+        activation: list[str] = []
+        for value, layout in zip(op.operands, rule.operands, strict=True):
+            (weight if value in self.weights else activation).extend(factors_of(layout))
+        if summed:
+            return [factor for factor in dict.fromkeys(weight or activation) if factor not in kept]
+        return [factor for factor in weight if factor in kept and factor not in activation]
+
+    def _reaches(self, op: Op, factor: str) -> Iterator[tuple[Tiling, Reach]]:
+        rule = self.graph.rules[op]
+        for tiling in _tilings(rule.sizes[factor], self.ranks):
+            if rule.allows(factor, tiling) and (reach := self.graph.spread(op, {factor: tiling})):
+                yield tiling, reach
+                if not reach.boundaries and reach.sums <= 1 and tiling.units == self.ranks:
+                    return
+
+    def _is_paired(self, reach: Reach) -> bool:
+        """Whether some weight's output is split, and not only inputs."""
+        return any(
+            op.results[0] in reach.shards
+            and not self.weights.isdisjoint(set(op.operands) & reach.shards.keys())
+            for op in reach.splits
+            if self._is_heavy(op)
+        )
+
+    def _weights_split(self, reach: Reach) -> int:
+        split: set[Value] = self.weights & self.graph.demands.keys() & reach.shards.keys()
+        return sum(weight.type.numel for weight in split)
+
+    def _cost(self, reach: Reach, tiling: Tiling) -> tuple[float, ...]:
+        """Communication first, then the weights that stay on a rank."""
+        share = tiling.local_units(self.ranks) / tiling.units
+        return reach.boundaries + reach.sums, -self._weights_split(reach) * (1 - share)
+
+
+def _tilings(size: int, ranks: int) -> Iterator[Tiling]:
+    """Ways to deal out a factor: evenly; in units that need padding; evenly within groups."""
+    small = [d for d in range(1, math.isqrt(size) + 1) if size % d == 0]
+    divisors = sorted({*small, *(size // d for d in small)})
+    if size % ranks == 0:
+        yield Tiling(ranks, (size // ranks,))
+    for units in reversed(divisors[1:]):
+        if units % ranks:
+            yield Tiling(units, (size // units,))
+    for repeats in divisors[1:]:
+        if size % (repeats * ranks) == 0:
+            yield Tiling(ranks, (size // (repeats * ranks),), repeats)

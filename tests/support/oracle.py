@@ -1,0 +1,171 @@
+"""The judge of every layout: the user's unmodified module, trained by plain PyTorch."""
+
+import copy
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+
+from shardwright.backends.runtime.checkpoint import CheckpointReader, find_checkpoint
+from shardwright.compiler import compile_program
+from tests.support.ranks import run_program
+
+LOSS, GRAD_NORM, UPDATE = 2e-5, 2e-4, 1e-3
+"""The standard tolerances, all relative."""
+VOCAB = 101
+
+
+@dataclass
+class Outcome:
+    losses: list
+    grad_norms: list
+    weights: dict
+
+
+@dataclass
+class Case:
+    """A model with its starting weights and data, in a folder."""
+
+    folder: Path
+    module: torch.nn.Module
+    model: dict
+    """The config's `model` section."""
+    steps: int = 3
+    seq_len: int = 12
+    global_batch: int = 8
+    vocab: int = VOCAB
+    lr: float = 0.1
+    _references: dict = field(default_factory=dict)
+
+    def __post_init__(self):
+        count = self.steps * self.global_batch * self.seq_len + 1
+        self.tokens = np.random.default_rng(0).integers(self.vocab, size=count, dtype=np.uint16)
+        self.tokens.tofile(self.folder / "tokens.bin")
+
+    def compile(self, out, *overrides, strategy=None):
+        config = {
+            "model": self.model,
+            "train": {
+                "steps": self.steps,
+                "seq_len": self.seq_len,
+                "micro_batch": 2,
+                "global_batch": self.global_batch,
+                "grad_clip": None,
+            },
+            "optimizer": {"name": "sgd", "lr": self.lr},
+            "data": {"path": str(self.folder / "tokens.bin"), "shuffle": False},
+        }
+        if strategy:
+            config["strategy"] = f"{out}.sw"
+            Path(config["strategy"]).write_text(f"strategy {{\n{strategy}\n}}\n")
+        path = self.folder / "model.yaml"
+        path.write_text(json.dumps(config))
+        return compile_program(path, [*expand(overrides), f"out={out}"])
+
+    def check(self, out, *overrides, strategy=None, strict=True):
+        """Compile, train, and hold the result against the plain model's."""
+        compiled = self.compile(out, *overrides, strategy=strategy)
+        run_program(out, strict=strict)
+        assert_same(read_outcome(out), self.reference(compiled.config), self.module)
+        return compiled
+
+    def reference(self, config):
+        key = repr((config.optimizer, config.train.grad_clip, config.train.global_batch))
+        if key not in self._references:
+            self._references[key] = train_plainly(self.module, self.tokens, config)
+        return self._references[key]
+
+
+def expand(overrides):
+    """Lets a test write `"dp=2 zero=3 recompute=full"`."""
+    sections = {"recompute": "memory", "attention": "backend", "micro_batch": "train"}
+    words = [word for override in overrides for word in override.split()]
+    return [
+        w if "." in w.split("=")[0] else f"{sections.get(w.split('=')[0], 'parallel')}.{w}"
+        for w in words
+    ]
+
+
+def randomize(module, seed=0):
+    """Zero biases and unit norms would hide a term that is lost or doubled."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            parameter.copy_(parameter + 0.1 * noise if parameter.ndim < 2 else 0.1 * noise)
+    return module
+
+
+def hugging_face_case(folder, config, **options):
+    from transformers import AutoModelForCausalLM
+
+    module = randomize(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+    module.save_pretrained(folder / "hf")
+    return Case(folder, module, {"hf": str(folder / "hf")}, **options)
+
+
+def module_case(folder, module, model, **options):
+    """`model` is the config section that builds `module`."""
+    state = randomize(module).state_dict()
+    save_file({name: t.clone().contiguous() for name, t in state.items()}, folder / "w.safetensors")
+    return Case(folder, module, {**model, "weights": str(folder / "w.safetensors")}, **options)
+
+
+def train_plainly(module, tokens, config):
+    module, train, options = copy.deepcopy(module).train(), config.train, config.optimizer
+    groups = [
+        {
+            "params": [p for p in module.parameters() if (p.ndim >= 2) == decays],
+            "weight_decay": decay,
+        }
+        for decays, decay in ((True, options.weight_decay), (False, 0.0))
+    ]
+    if options.name == "sgd":
+        optimizer = torch.optim.SGD(groups, options.lr, momentum=options.momentum)
+    else:
+        optimizer = torch.optim.AdamW(groups, options.lr, tuple(options.betas), options.eps)
+    samples = torch.from_numpy(tokens.astype(np.int64)).unfold(0, train.seq_len + 1, train.seq_len)
+    outcome = Outcome([], [], {})
+    for batch in samples.split(train.global_batch)[: train.steps]:
+        output = module(batch[:, :-1].contiguous())
+        logits = getattr(output, "logits", output)
+        loss = F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        # In fp64: torch's own fp32 norm of a large tensor is off by more than the tolerance.
+        grads = [p.grad for p in module.parameters() if p.grad is not None]
+        norm = torch.stack([grad.double().norm() for grad in grads]).norm()
+        if train.grad_clip:
+            torch.nn.utils.clip_grads_with_norm_(module.parameters(), train.grad_clip, norm.float())
+        optimizer.step()
+        outcome.losses.append(loss.item())
+        outcome.grad_norms.append(norm.item())
+    outcome.weights = {name: p.detach() for name, p in module.named_parameters()}
+    return outcome
+
+
+def read_outcome(out, run="run"):
+    lines = Path(out, run, "metrics.jsonl").read_text().splitlines()
+    metrics = [json.loads(line) for line in lines]
+    reader = CheckpointReader(find_checkpoint(Path(out, run)))
+    weights = {name: reader.read(name) for name in reader.weights}
+    return Outcome([m["loss"] for m in metrics], [m["grad_norm"] for m in metrics], weights)
+
+
+def assert_same(actual, expected, start):
+    np.testing.assert_allclose(actual.losses, expected.losses, rtol=LOSS, err_msg="loss")
+    np.testing.assert_allclose(
+        actual.grad_norms, expected.grad_norms, rtol=GRAD_NORM, err_msg="norm"
+    )
+    for name, before in start.named_parameters():
+        update = (expected.weights[name] - before).norm()
+        error = (actual.weights[name] - expected.weights[name]).norm()
+        # An update that is truly zero, as a key bias's is, leaves only rounding.
+        rounding = torch.finfo(torch.float32).eps * before.norm()
+        assert error <= UPDATE * update + rounding, (
+            f"{name}: off by {error} in an update of {update}"
+        )
