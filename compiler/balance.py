@@ -20,7 +20,7 @@ def balanced_cuts(graph: Graph, chunks: int) -> tuple[str, ...]:
         raise UserError(
             f"the model cannot be cut into {chunks} pipeline chunks",
             key="parallel.pp",
-            note=f"it has {len(points) + 1} parts: its layers, and what comes before and after them",
+            note=f"it has {len(points) + 1} parts: its layers, and what lies around them",
             help="use fewer stages, or name modules inside the layers with `cut before`",
         )
     block_work = {name: work(block.forward) for name, block in graph.blocks.items()}
@@ -43,7 +43,7 @@ def balanced_cuts(graph: Graph, chunks: int) -> tuple[str, ...]:
 
 
 def _partition(totals: Sequence[int], parts: int) -> list[int]:
-    """Inner indices into rising `totals`: the largest part is least, and then the parts are even."""
+    """Inner indices into rising `totals`: first the largest part is least, then all are even."""
     last = len(totals) - 1
 
     def fits(limit: int) -> bool:

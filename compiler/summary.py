@@ -86,7 +86,7 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
     if model.pretrained and config.data.path is None:
         yield "a pretrained model is trained on the built-in text; set data.path to use your own"
     if model.max_positions and config.train.seq_len > model.max_positions:
-        yield f"train.seq_len is above the {model.max_positions} positions that the model was made for"
+        yield f"train.seq_len is above the model's {model.max_positions} positions"
     if model.unseeded:
         yield f"train.seed does not change the starting values of {describe_calls(model.unseeded)}"
     if strategy.zero and strategy.mesh.size("dp") == 1:
@@ -95,8 +95,8 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
         yield "fp32 is several times slower on GPUs than 16-bit precision"
     if (devices := config.cluster.devices or gpus) > ranks:
         yield f"the layout uses {ranks} of {devices} devices"
-    if (stages := strategy.mesh.size("pp")) > strategy.micro_batches:
-        yield f"with fewer micro-batches than stages ({stages}), stages mostly wait; raise train.global_batch"
+    if strategy.mesh.size("pp") > strategy.micro_batches:
+        yield "with fewer micro-batches than stages, stages mostly wait; raise train.global_batch"
     if strategy.mesh.size("tp") > 1:
         yield from _tensor_warnings(compiled.lowered.history["tensor"], "tp")
 
@@ -118,7 +118,7 @@ def _tensor_warnings(graph: Graph, axis: str) -> Iterator[str]:
         share = math.floor(100 * flops[False] / flops.total())
         yield f"{share}% of a rank's matmul work is not split over {axis}, so every rank repeats it"
     for operator, size in gathered.most_common(3):
-        yield f"{operator} runs whole, which gathers {decimal(size)} over {axis} for each micro-batch"
+        yield f"{operator} runs whole: {decimal(size)} gathered over {axis} in each micro-batch"
 
 
 def _is_split(op: Op, axis: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -75,7 +76,7 @@ class Op:
     stream: int | None = None
     """For a random operator, its number within the block; its generator is seeded from this."""
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Value, ...]:
         return tuple(values_in((self.args, tuple(self.kwargs.values()))))
 

@@ -75,6 +75,12 @@ def _attention(q: Value, k: Value, v: Value, mask: Value | None, **_: Any) -> Ty
     return *_like(q), _float32(*q.shape[:-1])
 
 
+def _shard_loss_backward(d_stats: Value, log_probs: Value, targets: Value, axis: str) -> Types:
+    if d_stats.shape != (1, 2, *targets.shape):
+        raise ValueError(f"{d_stats.shape} is not the shape of one rank's statistics")
+    return _like(log_probs)
+
+
 SIGNATURES: dict[str, Callable[..., Types]] = {
     "tensor": _literal,
     "to": lambda x, dtype: (TensorType(x.shape, dtype),),
@@ -111,7 +117,7 @@ SIGNATURES: dict[str, Callable[..., Types]] = {
         _float32(1, 2, *targets.shape),
         _float32(*logits.shape),
     ),
-    "shard_cross_entropy_backward": lambda dstats, log_probs, targets, axis: _like(log_probs),
+    "shard_cross_entropy_backward": _shard_loss_backward,
     "merge_cross_entropy": lambda stats, targets: (_float32(),),
     "merge_cross_entropy_backward": lambda dloss, stats, targets: _like(stats),
     "accumulate": lambda name, gradient: (),

@@ -48,9 +48,11 @@ class History:
         check_order(passes, self._after)
         *_, ir = self._after.values()
         for step in passes:
-            ir = self._after[step.name] = step.apply(ir)
+            before, ir = ir, step.apply(ir)
+            self._after[step.name] = ir
             try:
-                verify(ir)
+                if ir is not before:
+                    verify(ir)
             except VerificationError as error:
                 raise VerificationError(f"after the {step.name} pass: {error}") from error
         return ir

@@ -1,6 +1,6 @@
 """Recompute: drop chosen activations after the forward and compute them again when needed."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -64,7 +64,7 @@ def rematerialize(block: Block, dropped: Collection[Op]) -> Block:
     earlier: list[Op] = []
     for phase, region in block.phases.items():
         repeatable = [op for op in earlier if op in dropped or op.kind in LEAVES]
-        phases[phase] = _with_repeats(region, repeatable)
+        phases[phase] = _with_repeats(region, repeatable, len(repeatable) == len(earlier))
         earlier += region.ops
     needed: set[Value] = set()
     for phase in reversed(phases):
@@ -73,19 +73,26 @@ def rematerialize(block: Block, dropped: Collection[Op]) -> Block:
     return replace(block, phases=phases)
 
 
-def _with_repeats(region: Region, repeatable: list[Op]) -> Region:
+def _with_repeats(region: Region, repeatable: list[Op], at_start: bool) -> Region:
+    """Repeat operators just before the first use of their results, or all `at_start`."""
     producers = {result: op for op in repeatable for result in op.results}
     builder = Builder()
     mapping: dict[Value, Value] = {}
-    for op in region.ops:
+
+    def repeat(values: Iterable[Value]) -> None:
         missing: set[Op] = set()
-        pending = list(op.operands)
+        pending = list(values)
         while pending:
             value = pending.pop()
             if value in producers and value not in mapping and producers[value] not in missing:
                 missing.add(producers[value])
                 pending += producers[value].operands
-        for repeated in filter(missing.__contains__, repeatable if missing else ()):
-            builder.clone(repeated, mapping)
+        for op in filter(missing.__contains__, repeatable if missing else ()):
+            builder.clone(op, mapping)
+
+    if at_start:
+        repeat(region.used())
+    for op in region.ops:
+        repeat(op.operands)
         builder.append(substitute(op, mapping))
     return builder.region(region.inputs, region.outputs)

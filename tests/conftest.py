@@ -14,3 +14,5 @@ os.environ.update(
 
 # These need a CUDA build of torch; `make test-cuda-dry` names them.
 collect_ignore = ["cuda_dry"]
+
+pytest_plugins = ["tests.support.fixtures"]

@@ -14,6 +14,11 @@ from shardwright.ir.builder import substitute
 from shardwright.ir.graph import DEVICE, Block, Graph, Op, Phase, Region, Value
 from shardwright.ir.types import LOCAL, PARTIAL, Shard
 
+_DOCSTRING = '''"""The model's forward and backward: a function for each phase of each block.
+
+`w` holds a block's weights on this rank, and a backward adds to their gradients in `dw`.
+Comments quote the lines of the model that the code came from.
+"""'''
 _IMPORTS = {
     "torch": "import torch",
     "dist": "import torch.distributed as dist",
@@ -75,9 +80,7 @@ def _header(code: str) -> str:
     used |= {"torch"} if "aten" in used else set()
     runtime = ", ".join(module for module in _RUNTIME_MODULES if module in used)
     sections = [
-        '"""The model\'s forward and backward: one function for each phase of each distinct block.\n\n'
-        "`w` holds a block's weights on this rank, and a backward adds to their gradients in `dw`.\n"
-        'Comments quote the lines of the model that the code came from.\n"""',
+        _DOCSTRING,
         "\n".join(statement for name, statement in _IMPORTS.items() if name in used),
         f"# isort: split\nfrom runtime import {runtime}" if runtime else "",
         "aten = torch.ops.aten" if "aten" in used else "",

@@ -9,6 +9,10 @@ def describe_calls(names: Sequence[str]) -> str:
     return ", ".join(names if len(names) <= 3 else [names[0], names[1], "...", names[-1]])
 
 
+def plus(variable: str, offset: int) -> str:
+    return f"{variable} {'+' if offset > 0 else '-'} {abs(offset)}" if offset else variable
+
+
 def range_text(span: range) -> str:
     if span.step == -1:
         return f"reversed({range_text(span[::-1])})"

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 from shardwright.backends.pytorch import blocks
-from shardwright.backends.pytorch.ranges import describe_calls, membership, range_text
-from shardwright.backends.pytorch.source import Lines
+from shardwright.backends.pytorch.ranges import describe_calls, membership, plus, range_text
+from shardwright.backends.pytorch.source import Lines, identifier, literal
 from shardwright.ir.graph import CONSTANTS, Graph, Phase
 from shardwright.ir.program import (
     Action,
@@ -23,127 +24,121 @@ from shardwright.ir.program import (
     touched,
 )
 
-_USE: dict[str, Action] = {"w": "start_all_gather", "dw": "take_grads"}
+_FIELDS: dict[str, tuple[str, Action]] = {
+    "w": ("weights", "start_all_gather"),
+    "dw": ("grads", "take_grads"),
+}
+
+
+class _Guarded(NamedTuple):
+    condition: str
+    is_compute: bool
+    statement: str
+
+
+def named_buckets(graph: Graph, stage: Stage) -> dict[str, str]:
+    """The attribute for each bucket that is no layer's. Layers' buckets are found by index."""
+    calls = {call.name: call for call in graph.calls}
+    names = [bucket.name for bucket in stage.buckets if bucket.name != CONSTANTS]
+    tied = [name for name in names if name not in calls]
+    return {
+        **{n: identifier(n, ["model"]) for n in names if n in calls and not calls[n].layer},
+        **{name: f"tied_{n + 1}" if len(tied) > 1 else "tied" for n, name in enumerate(tied)},
+    }
+
+
+def add_aliases(out: Lines, body: Lines) -> None:
+    """Give short names to those of the stage's attributes that `body` indexes."""
+    aliases = {"buckets": "self.buckets", "saved": "self.saved[batch.index]"}
+    used = [name for name in aliases if re.search(rf"\b{name}[.\[]", body.code())]
+    if used:
+        out.add(f"{', '.join(used)} = {', '.join(aliases[name] for name in used)}")
 
 
 class Routines:
-    def __init__(self, out: Lines, program: Program, stage: Stage) -> None:
-        self.out, self.program, self.graph, self.stage = out, program, program.graph, stage
+    def __init__(self, program: Program, stage: Stage) -> None:
+        self.program, self.graph, self.stage = program, program.graph, stage
         self.place = {bucket.name: index for index, bucket in enumerate(stage.buckets)}
+        self.attributes = named_buckets(self.graph, stage)
 
     def name(self, phase: Phase, chunk: int) -> str:
         return f"{phase}_{chunk}" if len(self.stage.chunks) > 1 else phase
 
-    def method(self, routine: Routine) -> None:
-        calls = [c for item in routine.body if isinstance(item, Sweep) for c in item.calls]
-        inputs, outputs = (
-            self._state(calls[0], routine.phase)[0],
-            self._state(calls[-1], routine.phase)[1],
-        )
-        body = Lines()
-        Routines(body, self.program, self.stage).items(routine.body, routine.phase)
-        parameters = ", ".join(["self", "batch", *inputs])
-        with self.out.suite(f"def {self.name(routine.phase, routine.chunk)}({parameters})"):
-            add_aliases(self.out, body)
-            self.out.extend(body)
-            if outputs:
-                self.out.add(
-                    "return loss" if outputs == ["loss"] else f"return [{', '.join(outputs)}]"
-                )
-            elif not body.code():
-                self.out.docstring("Nothing here is trained.")
+    def bucket(self, name: str) -> str:
+        if name in self.attributes:
+            return f"self.{self.attributes[name]}"
+        return f"buckets[{self.place[name]}]"
 
-    def items(self, items: Sequence[Sweep | BucketOp], phase: Phase | None) -> None:
-        for item in items:
+    def method(self, out: Lines, routine: Routine) -> None:
+        calls = [call for item in routine.body if isinstance(item, Sweep) for call in item.calls]
+        inputs, _ = self._state(calls[0], routine.phase)
+        _, outputs = self._state(calls[-1], routine.phase)
+        body = Lines()
+        for item in routine.body:
             if isinstance(item, Sweep):
-                self._sweep(item, phase)
+                self.sweep(body, item, routine.phase)
             else:
-                self._guarded([self.bucket_op(item)], self._when(item))
+                _write(body, [_Guarded(self._when(item), False, self.bucket_op(item))])
+        parameters = ", ".join(["self", "batch", *inputs])
+        with out.suite(f"def {self.name(routine.phase, routine.chunk)}({parameters})"):
+            add_aliases(out, body)
+            out.extend(body)
+            if outputs:
+                out.add("return loss" if outputs == ["loss"] else f"return [{', '.join(outputs)}]")
+            elif not body.code():
+                out.docstring("Nothing here is trained.")
 
     def bucket_op(self, instruction: BucketOp) -> str:
-        assert isinstance(instruction.bucket, str)
-        return f"{self.bucket(instruction.bucket)}.{instruction.action}()"
+        """An instruction on a named bucket, or on one that is counted from the loop's `i`."""
+        where = instruction.bucket
+        bucket = self.bucket(where) if isinstance(where, str) else f"buckets[{plus('i', where)}]"
+        return f"{bucket}.{instruction.action}()"
 
-    def bucket(self, name: str) -> str:
-        shared = shared_buckets(self.graph, self.stage)
-        return f"self.{shared[name]}" if name in shared else f"buckets[{self.place[name]}]"
-
-    def _sweep(self, sweep: Sweep, phase: Phase | None) -> None:
+    def sweep(self, out: Lines, sweep: Sweep, phase: Phase | None) -> None:
         calls = [self.graph.calls[index] for index in sweep.calls]
-        first = self.place[calls[0].name]
-        span = range(first, first + len(calls) * sweep.calls.step, sweep.calls.step)
+        first, step = self.place[calls[0].name], sweep.calls.step
+        span = range(first, first + len(calls) * step, step)
         # Layers get a loop even where there is one, so that the code is the same at any depth.
         is_loop = phase is None or calls[0].layer
-        steps = [self._step(item, sweep, span, phase, is_loop) for item in sweep.body]
-        if not any(steps):
-            return
-        if not is_loop:
-            self.out.comment(calls[0].name)
-        with self.out.suite(f"for i in {range_text(span)}") if is_loop else nullcontext():
-            if is_loop and phase:
-                self.out.remark(describe_calls([call.name for call in calls]))
-            for condition, group in groupby(
-                (line for step in steps for line in step), lambda line: line[0]
-            ):
-                self._guarded([statement for _, statement in group], condition)
+        lines = [
+            line for item in sweep.body for line in self._lines(item, sweep, span, phase, is_loop)
+        ]
+        if lines and is_loop:
+            with out.suite(f"for i in {range_text(span)}"):
+                if phase:
+                    out.remark(describe_calls([call.name for call in calls]))
+                _write(out, lines)
+        else:
+            _write(out, lines)
 
-    def _step(
-        self,
-        item: Compute | BucketOp,
-        sweep: Sweep,
-        span: range,
-        phase: Phase | None,
-        is_loop: bool,
-    ) -> list[tuple[str, str]]:
+    def _lines(
+        self, item: Compute | BucketOp, sweep: Sweep, span: range, phase: Phase | None, loop: bool
+    ) -> list[_Guarded]:
         """An instruction's statements, each with the condition under which it runs."""
-        variants: dict[str, list[int]] = defaultdict(list)
+        turns: dict[str, list[int]] = defaultdict(list)
         for call, place in zip(sweep.calls, span, strict=True):
             if isinstance(item, Compute):
-                statement = self._compute(call, item.phase, "i" if is_loop else str(place))
-            elif target(self.graph, self.stage, phase, item, call):
-                statement = self._relative(item, None if is_loop else place)
-            else:
-                continue
-            if statement:
-                variants[statement].append(place)
-        when = self._when(item) if isinstance(item, BucketOp) else ""
-        if (
-            isinstance(item, BucketOp)
-            and is_loop
-            and not variants
-            and self._is_off_the_end(item, sweep, phase)
-        ):
-            variants[self._relative(item, None)] = []
-        return [
-            (
-                " and ".join(
-                    filter(None, [when, "" if len(at) == len(span) else membership("i", at, span)])
-                ),
-                text,
-            )
-            for text, at in variants.items()
-        ]
-
-    def _is_off_the_end(self, item: BucketOp, sweep: Sweep, phase: Phase | None) -> bool:
-        """Whether an instruction is skipped only because a lone layer has no neighbour."""
-        return bool(target(self.graph, self.stage, phase, replace(item, bucket=0), sweep.calls[0]))
-
-    def _relative(self, instruction: BucketOp, place: int | None) -> str:
-        offset = instruction.bucket
-        if isinstance(offset, str):
-            return self.bucket_op(instruction)
-        index = plus("i", offset) if place is None else place + offset
-        return f"buckets[{index}].{instruction.action}()"
+                turns[self._compute(call, item.phase, loop)].append(place)
+            elif bucket := target(self.graph, self.stage, phase, item, call):
+                named = item if loop else replace(item, bucket=bucket.name)
+                turns[self.bucket_op(named)].append(place)
+        when = ""
+        if isinstance(item, BucketOp):
+            when, own = self._when(item), replace(item, bucket=0)
+            if loop and not turns and target(self.graph, self.stage, phase, own, sweep.calls[0]):
+                turns[self.bucket_op(item)] = []  # a lone layer, which has no neighbour
+        lines = []
+        for statement, places in turns.items():
+            some = membership("i", places, span) if len(places) < len(span) else ""
+            condition = " and ".join(filter(None, [when, some]))
+            lines.append(_Guarded(condition, isinstance(item, Compute), statement))
+        return [line for line in lines if line.statement]
 
     def _when(self, instruction: BucketOp) -> str:
         only = {"first": 0, "last": self.program.micro_batches - 1}
         if instruction.when == "always" or self.program.micro_batches == 1:
             return ""
         return f"batch.index == {only[instruction.when]}"
-
-    def _guarded(self, statements: list[str], condition: str) -> None:
-        with self.out.suite(f"if {condition}") if condition else nullcontext():
-            self.out.add(*statements)
 
     def _state(self, index: int, phase: Phase) -> tuple[list[str], list[str]]:
         """The variables that a call's phase reads, and those that it sets."""
@@ -159,61 +154,43 @@ class Routines:
             inputs = ["d_loss"]
         return inputs, outputs
 
-    def _compute(self, index: int, phase: Phase, place: str) -> str:
+    def _compute(self, index: int, phase: Phase, loop: bool) -> str:
         call = self.graph.calls[index]
         block = self.graph.block_of(call)
         if blocks.is_empty(block, phase):
             return ""
-        phases = list(block.phases)
-        earlier = phases[: phases.index(phase)]
+        own, key = (
+            ("buckets[i]", "i") if loop else (self.bucket(call.name), literal(call.name).text)
+        )
+        number = plus("i", index - self.place[call.name]) if loop else index
+        given = {"batch": "batch", "scalars": f"{own}.scalars", "seeds": f"batch.seeds({number})"}
+        earlier = list(block.phases)[: list(block.phases).index(phase)]
         leading, trailing = blocks.context(block.phases[phase])
         inputs, outputs = self._state(index, phase)
-        number = index - self.place[call.name]
-        given = {
-            "w": self._tensors(index, place, "w", phase),
-            "dw": self._tensors(index, place, "dw", phase),
-            "batch": "batch",
-            "scalars": f"buckets[{place}].scalars",
-            "seeds": f"batch.seeds({plus('i', number) if place == 'i' else index})",
-        }
         arguments = [
-            *(given[name] for name in leading),
-            *([f"saved.pop({place})"] if earlier and block.saved(earlier[-1]) else []),
+            *(self._tensors(index, own, name, phase) for name in leading),
+            *([f"saved.pop({key})"] if earlier and block.saved(earlier[-1]) else []),
             *inputs,
             *(given.get(name, f"self.{name}") for name in trailing),
         ]
-        targets = [*outputs, *([f"saved[{place}]"] if block.saved(phase) else [])]
+        targets = [*outputs, *([f"saved[{key}]"] if block.saved(phase) else [])]
         text = f"blocks.{blocks.function_name(block, phase)}({', '.join(arguments)})"
         return f"{', '.join(targets)} = {text}" if targets else text
 
-    def _tensors(self, index: int, place: str, kind: str, phase: Phase) -> str:
+    def _tensors(self, index: int, own: str, argument: str, phase: Phase) -> str:
         """The weights or gradients of the buckets that a call uses: its own, and shared ones."""
-        call = self.graph.calls[index]
-        used = touched(self.graph, call, _USE[kind], phase)
-        shared = [
+        call, (field, action) = self.graph.calls[index], _FIELDS[argument]
+        used = touched(self.graph, call, action, phase)
+        buckets = [own] if self.stage.bucket(call.name).parameters else []
+        buckets += [
             self.bucket(bucket.name)
             for bucket in self.stage.buckets
             if bucket.name != call.name and used.intersection(bucket.parameters)
         ]
-        own = [f"buckets[{place}]"] if self.stage.bucket(call.name).parameters else []
-        field = "weights" if kind == "w" else "grads"
-        return " | ".join(f"{bucket}.{field}" for bucket in (*own, *shared))
+        return " | ".join(f"{bucket}.{field}" for bucket in buckets)
 
 
-def shared_buckets(graph: Graph, stage: Stage) -> dict[str, str]:
-    """The attribute that holds each bucket of parameters that several calls use."""
-    others = {CONSTANTS, *(call.name for call in graph.calls)}
-    names = [bucket.name for bucket in stage.buckets if bucket.name not in others]
-    return {name: f"tied_{n + 1}" if len(names) > 1 else "tied" for n, name in enumerate(names)}
-
-
-def add_aliases(out: Lines, body: Lines) -> None:
-    """Give short names to those of the stage's attributes that `body` indexes."""
-    aliases = {"buckets": "self.buckets", "saved": "self.saved[batch.index]"}
-    used = [name for name in aliases if re.search(rf"\b{name}[.\[]", body.code())]
-    if used:
-        out.add(f"{', '.join(used)} = {', '.join(aliases[name] for name in used)}")
-
-
-def plus(variable: str, offset: int) -> str:
-    return f"{variable} {'+' if offset > 0 else '-'} {abs(offset)}" if offset else variable
+def _write(out: Lines, lines: Sequence[_Guarded]) -> None:
+    for (condition, _), group in groupby(lines, lambda line: line[:2]):
+        with out.suite(f"if {condition}") if condition else nullcontext():
+            out.add(*(line.statement for line in group))

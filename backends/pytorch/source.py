@@ -126,29 +126,62 @@ class Lines:
 
 
 _STRING = r"""\"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
-_TOKENS = re.compile(_STRING + r"|[][(){},]")
+_TOKENS = re.compile(_STRING + r"|[][(){},]| (?:[-+*/@&|]|\+?=) ")
 
 
-def _wrap(indent: str, statement: str) -> list[str]:
-    """Break a long statement inside its longest pair of brackets."""
+def _wrap(indent: str, statement: str, bracketed: bool = False) -> list[str]:
+    """Break a long statement inside its last brackets, or else before its operators."""
+    if len(indent + statement) <= WIDTH:
+        return [indent + statement]
+    groups, operators = _outline(statement)
+    inner = indent + "    "
+    assignment = next((token for token in operators if "=" in token[0]), None)
+    operators = [token for token in operators if token is not assignment]
+    marks = max(groups, key=lambda group: group[-1] - group[0], default=None)
+    is_subscript = marks and statement[marks[0] - 1] == "[" and len(marks) == 2
+    if marks and not is_subscript and not operators and len(indent) + marks[0] <= WIDTH:
+        head, tail = statement[: marks[0]], statement[marks[-1] - 1 :]
+        return [indent + head, *_wrap_items(inner, statement, marks), indent + tail]
+    if assignment:
+        target, value = statement[: assignment.end()], statement[assignment.end() :]
+        return [f"{indent}{target}(", *_wrap(inner, value, True), f"{indent})"]
+    if operators and bracketed:
+        sums = [token for token in operators if token[0] in (" + ", " - ")]
+        edges = [0, *(token.start() + 1 for token in sums or operators), len(statement)]
+        return [indent + statement[a:b].rstrip() for a, b in pairwise(edges)]
+    if statement.startswith("return "):
+        return [
+            f"{indent}return (",
+            *_wrap(inner, statement.removeprefix("return "), True),
+            f"{indent})",
+        ]
+    return [indent + statement]
+
+
+def _wrap_items(indent: str, statement: str, marks: list[int]) -> list[str]:
+    inside = statement[marks[0] : marks[-1] - 1]
+    if len(indent + inside) <= WIDTH or len(marks) == 2:
+        return _wrap(indent, inside, True)
+    if re.fullmatch(r"[\w., ]+", inside):  # A list of names reads best as a paragraph.
+        return textwrap.wrap(inside, WIDTH, initial_indent=indent, subsequent_indent=indent)
+    items = (statement[a : b - 1].strip() for a, b in pairwise(marks))
+    return [line for item in items if item for line in _wrap(indent, f"{item},", True)]
+
+
+def _outline(statement: str) -> tuple[list[list[int]], list[re.Match[str]]]:
+    """Each outermost pair of brackets, as the ends of its brackets and commas; and the operators
+    outside all brackets."""
     groups: list[list[int]] = []
+    operators = []
     depth = 0
     for token in _TOKENS.finditer(statement):
-        depth -= token[0] in ")]}"
-        if depth == 0 and token[0] in "([{":
+        opens, closes = token[0] in "([{", token[0] in ")]}"
+        depth -= closes
+        if depth == 0 and opens:
             groups.append([token.end()])
-        elif (depth == 0 and token[0] in ")]}") or (depth == 1 and token[0] == ","):
+        elif (depth == 0 and closes) or (depth == 1 and token[0] == ","):
             groups[-1].append(token.end())
-        depth += token[0] in "([{"
-    if len(indent + statement) <= WIDTH or not groups:
-        return [indent + statement]
-    marks = max(groups, key=lambda group: group[-1] - group[0])
-    head, tail = indent + statement[: marks[0]], indent + statement[marks[-1] - 1 :]
-    inner, inside = indent + "    ", statement[marks[0] : marks[-1] - 1]
-    if len(inner + inside) <= WIDTH or len(marks) == 2:
-        return [head, *_wrap(inner, inside), tail]
-    if re.fullmatch(r"[\w., ]+", inside):  # A list of names reads best as a paragraph.
-        filled = textwrap.wrap(inside, WIDTH, initial_indent=inner, subsequent_indent=inner)
-        return [head, *filled, tail]
-    items = (statement[a : b - 1].strip() for a, b in pairwise(marks))
-    return [head, *(line for item in items if item for line in _wrap(inner, f"{item},")), tail]
+        elif depth == 0 and token[0].startswith(" "):
+            operators.append(token)
+        depth += opens
+    return groups, operators

@@ -4,7 +4,7 @@ import re
 
 from shardwright.backends.pytorch import blocks
 from shardwright.backends.pytorch.ranges import describe_calls
-from shardwright.backends.pytorch.routines import Routines, shared_buckets
+from shardwright.backends.pytorch.routines import Routines, named_buckets
 from shardwright.backends.pytorch.source import Lines, literal
 from shardwright.backends.pytorch.steps import Step
 from shardwright.ir.graph import CONSTANTS
@@ -29,13 +29,13 @@ def _import(modules: list[str]) -> list[str]:
 
 def _stage(program: Program, index: int) -> str:
     graph, stage, step = program.graph, program.stages[index], Step(program, index)
-    shared = shared_buckets(graph, stage)
+    named = named_buckets(graph, stage)
     methods = Lines()
     methods.add("")
     step.method(methods)
     for routine in stage.routines:
         methods.add("")
-        Routines(methods, program, stage).method(routine)
+        Routines(program, stage).method(methods, routine)
     used = set(re.findall(r"self\.(\w+)", methods.code()))
     constants = Lines()
     if "constants" in used:
@@ -64,7 +64,7 @@ def _stage(program: Program, index: int) -> str:
             fields = {
                 "model": "model",
                 "buckets": "model.buckets",
-                **{field: f"model.bucket({literal(name).text})" for name, field in shared.items()},
+                **{field: f"model.bucket({literal(name).text})" for name, field in named.items()},
                 "optimizer": "optimizer",
                 "device": "mesh.device",
                 **{axis: f"mesh[{literal(axis).text}]" for axis, _ in graph.mesh.axes},

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from shardwright.backends.pytorch.ranges import Loop, Statement, range_text, roll
-from shardwright.backends.pytorch.routines import Routines, add_aliases, plus
+from shardwright.backends.pytorch.ranges import Loop, Statement, plus, range_text, roll
+from shardwright.backends.pytorch.routines import Routines, add_aliases
 from shardwright.backends.pytorch.source import Lines, literal
 from shardwright.ir.graph import Phase
 from shardwright.ir.program import (
@@ -43,10 +43,11 @@ class Step:
 
     def method(self, out: Lines) -> None:
         body = Lines()
-        routines = Routines(body, self.program, self.stage)
+        routines = Routines(self.program, self.stage)
         for is_sweep, group in groupby(self.stage.step, lambda item: isinstance(item, Sweep)):
             if is_sweep:
-                routines.items([item for item in group if isinstance(item, Sweep)], None)
+                for sweep in (item for item in group if isinstance(item, Sweep)):
+                    routines.sweep(body, sweep, None)
             else:
                 _write(body, roll([self._statement(item, routines) for item in group]))
 

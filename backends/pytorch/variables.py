@@ -10,6 +10,7 @@ from shardwright.ir import operators, paths
 from shardwright.ir.graph import Op, Region, Value
 
 _LONGEST_INLINED = 64
+_LONGEST_NAME = 18
 _VIEWS = frozenset({"reshape", "transpose", "permute", "unsqueeze", "expand", "slice", "select"})
 
 
@@ -68,7 +69,7 @@ class Variables:
         name = identifier(hint, self._reserved)
         yield name
         module = paths.leaf(op.origin.module) if op else ""
-        if module[:1].isalpha() and module not in name:
+        if module[:1].isalpha() and module not in name and len(module + name) <= _LONGEST_NAME:
             gradient = "d_" if name.startswith("d_") else ""
             yield identifier(f"{gradient}{module}_{name.removeprefix(gradient)}", self._reserved)
         yield from (f"{name.rstrip('_')}_{number}" for number in count(2))

@@ -6,7 +6,7 @@ from shardwright.compiler.config.schema import Config
 from shardwright.ir.diagnostics import UserError
 
 MODEL_SOURCES = {
-    "model.hf": ("model.pretrained", "model.config"),
+    "model.hf": ("model.pretrained", "model.config", "model.weights"),
     "model.spec": ("model.args", "model.weights"),
     "model.module": ("model.weights",),
 }
@@ -26,7 +26,6 @@ _INSTEAD = {
     ("model.args", "model.module"): "give a module's arguments beside its `_target_`",
     ("model.config", "model.spec"): "give the model's arguments in `model.args`",
     ("model.config", "model.module"): "give a module's arguments beside its `_target_`",
-    ("model.weights", "model.hf"): "point `model.hf` at the folder that holds the weights",
 }
 
 

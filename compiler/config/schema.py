@@ -62,7 +62,7 @@ class ModelConfig:
     module: dict[str, Any] | None = None
     """The user's `nn.Module`: its import path under `_target_`, and its keyword arguments."""
     weights: InputPath | None = None
-    """Starting weights for `spec` or `module`, as safetensors."""
+    """Starting weights as safetensors; for `hf`, in place of the model's own."""
     imports: list[InputPath] = field(default_factory=list)
     """Files that define `torch.library` operators and their rules."""
     task: Literal["causal_lm", "masked_lm", "seq2seq", "custom"] = "causal_lm"

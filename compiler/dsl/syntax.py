@@ -181,6 +181,7 @@ def _unexpected_token(source: Source, error: UnexpectedToken) -> UserError:
     if found == "`}`" and ("RETURN" in accepted or accepted == {"_NL"}):
         expected, help = ["`return`"], "end `forward` by returning its result"
     listed = " or ".join(filter(None, [", ".join(expected[:-1]), expected[-1]]))
+    help = help or f"write {listed if len(expected) <= 3 else 'one of them'} here"
     return UserError(
         f"expected {listed}, but found {found}",
         at=source.span(start, start + width),

@@ -36,7 +36,7 @@ class Canonicalize(Pass[Graph, Graph]):
             raise UserError(
                 "no parameter of the model gets a gradient from the loss",
                 key="model",
-                help="check for requires_grad=False, detach() and no_grad() on the way to the logits",
+                help="look for requires_grad=False, detach() and no_grad() before the logits",
             )
         # torch.optim leaves a parameter with no gradient alone, weight decay included.
         frozen = {
@@ -58,7 +58,8 @@ def _share_constants(region: Region, buffers: set[str]) -> Region:
     def share(_: Builder, op: Op) -> tuple[Value, ...] | None:
         if not constants.issuperset(op.results):
             return None
-        if op.kind == "detach":
+        is_neutral = op.kind == "mul" and op.args[1] == 1 and op.args[0].type == op.result.type
+        if op.kind == "detach" or is_neutral:
             return op.operands
         key = repr((op.kind, map_values((op.args, op.kwargs), lambda v: [id(v)]), op.regions))
         first = seen.setdefault(key, op.results)

@@ -21,6 +21,8 @@ _RESULTS = {
     "softmax": ("weights",),
     **dict.fromkeys(("gelu", "silu", "relu", "function"), ("activated",)),
 }
+_SHORT = 6
+"""A module's name goes in front of a result's only if it has no more letters than this."""
 _SAME_THING = frozenset(
     {"reshape", "transpose", "permute", "unsqueeze", "expand", "to", "detach", "rotary"}
 )
@@ -56,8 +58,9 @@ def _name(value: Value, op: Op, position: int, users: list[Op]) -> str:
     if left and (word := _word(left[0])):
         return f"{word}_out"
     words = _RESULTS.get(op.kind, ())
-    if len(words) > 1 and (position or not value.name):
-        return "_".join(filter(None, (_word(module), words[position])))
+    if len(words) > 1:
+        owner = _word(module)
+        return f"{owner}_{words[position]}" if 0 < len(owner) <= _SHORT else words[position]
     if value.name:
         return value.name
     if op.kind in _SAME_THING or (op.kind == "add" and op.operands[0].type == value.type):

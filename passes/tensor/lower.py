@@ -123,7 +123,10 @@ class Lowering:
         if not isinstance(value.type.placement(self.axis), Shard):
             return value
         if (value, fill) not in self.masked:
-            masked = self.b("mask_padding", value, fill, axis=self.axis)
+            earlier = self.b.made_by(value, "mask_padding")
+            masked = self.b(
+                "mask_padding", earlier.args[0] if earlier else value, fill, axis=self.axis
+            )
             masked.type, masked.name = value.type, value.name
             self.masked[value, fill] = self.masked[masked, fill] = masked
         return self.masked[value, fill]

@@ -26,7 +26,7 @@ class Search:
 
     def run(self) -> None:
         """Fill in `propagator.chosen`."""
-        # From the end, so that each sum claims the weights that feed it before they start their own.
+        # From the end, so that a sum claims the weights that feed it before they start their own.
         ops = [op for op in reversed(self.graph.rules) if self._is_heavy(op)]
         demands = self.graph.demands
         total = sum(weight.type.numel for weight in self.weights if weight in demands)

@@ -61,7 +61,8 @@ class Case:
         }
         if strategy:
             config["strategy"] = f"{out}.sw"
-            Path(config["strategy"]).write_text(f"strategy {{\n{strategy}\n}}\n")
+            is_block = strategy.startswith("strategy")
+            Path(f"{out}.sw").write_text(strategy if is_block else f"strategy {{\n{strategy}\n}}\n")
         path = self.folder / "model.yaml"
         path.write_text(json.dumps(config))
         return compile_program(path, [*expand(overrides), f"out={out}"])

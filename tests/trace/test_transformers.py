@@ -1,29 +1,20 @@
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from shardwright.ir.diagnostics import UserError
+from tests.support.families import FAMILIES, tiny_config
 from tests.trace.checks import VOCAB, assert_same_as_eager, ops_of, traced
 
-COMMON = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
-FAMILIES = {
-    "llama": GROUPED,
-    "mistral": GROUPED | {"sliding_window": 4},
-    "qwen2": GROUPED,
-    "qwen3": GROUPED | {"head_dim": 8},
-    "gemma2": GROUPED | {"head_dim": 8, "sliding_window": 4},
-    "phi3": GROUPED,
-    "gpt2": {},
-    "gpt_neox": {"intermediate_size": 48},
-    "bloom": {},
-    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
+DROPOUT = {
+    "gpt2": {"attn_pdrop": 0.1, "resid_pdrop": 0.1, "embd_pdrop": 0.1},
+    "opt": {"dropout": 0.1},
 }
 
 
 def build(family, **settings):
-    config = AutoConfig.for_model(family, **COMMON | TOKENS | FAMILIES[family] | settings)
+    settings = DROPOUT.get(family, {}) | settings
+    config = tiny_config(family, vocab_size=VOCAB, num_hidden_layers=2, pad_token_id=0, **settings)
     model = AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.2)

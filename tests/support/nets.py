@@ -1,0 +1,215 @@
+"""Models as researchers write them for themselves. Each takes token ids to logits."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+VOCAB, WIDTH, HEADS = 101, 24, 4
+
+
+class Mlp(nn.Module):
+    def __init__(self, width=WIDTH):
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.up = nn.Linear(width, 2 * width)
+        self.down = nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(self.norm(x))))
+
+
+class Stack(nn.Module):
+    def __init__(self, layer=Mlp, depth=4):
+        super().__init__()
+        self.embed = nn.Embedding(VOCAB, WIDTH)
+        self.layers = nn.ModuleList(layer() for _ in range(depth))
+        self.head = nn.Linear(WIDTH, VOCAB)
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x)
+
+
+class PartlyFrozen(Stack):
+    """A frozen embedding, norm and whole layer, and a layer that is never called."""
+
+    def __init__(self):
+        super().__init__()
+        self.unused = Mlp()
+        for module in (self.embed, self.layers[1].norm, self.layers[2]):
+            module.requires_grad_(False)
+
+
+class FrozenBottom(Stack):
+    """No gradient crosses the middle."""
+
+    def __init__(self):
+        super().__init__()
+        for module in (self.embed, *self.layers[:3]):
+            module.requires_grad_(False)
+
+
+class LongSkips(Stack):
+    def forward(self, ids):
+        x = first = self.embed(ids)
+        is_word = (ids > 10).unsqueeze(-1)
+        skips = []
+        for layer in self.layers[:2]:
+            x = layer(x)
+            skips.append(x)
+        for layer in self.layers[2:]:
+            x = layer(x + 0.5 * skips.pop())
+        return self.head(torch.where(is_word, x, first))
+
+
+class Looped(Stack):
+    """Every layer runs twice."""
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for layer in [*self.layers, *self.layers]:
+            x = layer(x)
+        return self.head(x)
+
+
+class ParallelLists(Stack):
+    def __init__(self):
+        super().__init__(depth=0)
+        self.norms = nn.ModuleList(nn.RMSNorm(WIDTH) for _ in range(4))
+        self.ups = nn.ModuleList(nn.Linear(WIDTH, 40) for _ in range(4))
+        self.downs = nn.ModuleList(nn.Linear(40, WIDTH) for _ in range(4))
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for depth, (norm, up, down) in enumerate(
+            zip(self.norms, self.ups, self.downs, strict=True)
+        ):
+            x = x + down(up(norm(x)).relu_() / (depth + 1))
+        return self.head(x)
+
+
+class EinsumAttention(nn.Module):
+    """Weights with a head dimension, a temperature for each head, and a mask in a buffer."""
+
+    def __init__(self, heads=HEADS):
+        super().__init__()
+        self.norm = nn.RMSNorm(WIDTH)
+        self.qkv = nn.Parameter(torch.randn(3, heads, WIDTH, 6) * 0.1)
+        self.out = nn.Parameter(torch.randn(heads, 6, WIDTH) * 0.1)
+        self.temperature = nn.Parameter(torch.ones(heads))
+        self.register_buffer("visible", torch.ones(32, 32).tril())
+
+    def forward(self, x):
+        length = x.shape[1]
+        q, k, v = torch.einsum("bsd,chde->cbhse", self.norm(x), self.qkv)
+        q, k = q / q.norm(dim=-1, keepdim=True), F.normalize(k, dim=-1)
+        scores = torch.einsum("bhse,bhte->bhst", q, k) / self.temperature[:, None, None]
+        scores.masked_fill_(self.visible[:length, :length] == 0, float("-inf"))
+        mixed = torch.einsum("bhst,bhte->bshe", scores.softmax(-1), v)
+        return x + torch.einsum("bshe,hed->bsd", mixed, self.out)
+
+
+class Einsum(Stack):
+    def __init__(self, heads=HEADS):
+        super().__init__(lambda: EinsumAttention(heads))
+
+
+class FusedLayer(nn.Module):
+    """One projection for values, gate, queries and keys, and an MLP with interleaved halves."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.fused = nn.Linear(WIDTH, 12 + 24 + 24 + 12)
+        self.out = nn.Linear(WIDTH, WIDTH)
+        self.up = nn.Linear(WIDTH, 64)
+        self.down = nn.Linear(32, WIDTH)
+
+    def forward(self, x):
+        v, gate, q, k = self.fused(self.norm(x)).split([12, 24, 24, 12], -1)
+        q, k, v = (t.unflatten(-1, (-1, 6)).transpose(1, 2) for t in (q, k, v))
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2) * gate.sigmoid())
+        hidden = self.up(self.norm(x))
+        update = self.down(F.silu(hidden[..., ::2]) * hidden[..., 1::2])
+        update += x
+        return update
+
+
+class Fused(Stack):
+    def __init__(self):
+        super().__init__(FusedLayer)
+
+
+class HalfGradient(torch.autograd.Function):
+    """Its backward is not its forward's derivative, so losing it shows."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.sigmoid())
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (gate,) = ctx.saved_tensors
+        return 0.5 * grad * gate
+
+
+class CustomLayer(Mlp):
+    def forward(self, x):
+        hidden = HalfGradient.apply(self.up(self.norm(x)))
+        with torch.no_grad():
+            scale = hidden.abs().mean(-1, keepdim=True) + 1
+        return x + self.down(hidden / scale) + 0.1 * x.detach()
+
+
+class Custom(Stack):
+    def __init__(self):
+        super().__init__(CustomLayer)
+
+
+class ConvLayer(Mlp):
+    """Operators with no sharding rule between two matrices."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(2 * WIDTH, 2 * WIDTH, 3, padding=2, groups=4)
+
+    def forward(self, x):
+        hidden = self.conv(self.up(self.norm(x)).transpose(1, 2))[..., :-2].transpose(1, 2)
+        return x + self.down(hidden.cumsum(-1).sin() * hidden.sort(-1).values)
+
+
+class Convolutional(Stack):
+    def __init__(self):
+        super().__init__(ConvLayer)
+
+
+class BuiltIn(Stack):
+    def __init__(self):
+        super().__init__(
+            lambda: nn.TransformerEncoderLayer(WIDTH, HEADS, 40, dropout=0.0, batch_first=True)
+        )
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        mask = nn.Transformer.generate_square_subsequent_mask(ids.shape[1])
+        for layer in self.layers:
+            x = layer(x, mask, is_causal=True)
+        return self.head(x)
+
+
+class Flat(nn.Module):
+    """No repeated layers at all."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(VOCAB, WIDTH, padding_idx=60)
+        self.hidden = nn.Linear(WIDTH, 30)
+        self.head = nn.Linear(30, VOCAB)
+
+    def forward(self, ids):
+        return self.head(self.hidden(self.embed(ids)).tanh())
