@@ -9,7 +9,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 PACKAGES := compiler ir passes backends conf
 
-.PHONY: demo test lint bench test-cuda-dry
+.PHONY: demo test lint bench test-cuda-dry test-pretrained
 
 demo: $(VENV)/.installed
 	$(BIN)/compile conf=demo out=build/demo
@@ -27,6 +27,9 @@ lint: $(VENV)/.installed-dev $(PACKAGES:%=build/typing/shardwright/%)
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m bench $(ARGS)
+
+test-pretrained: $(VENV)/.installed-dev
+	HF_HUB_OFFLINE=0 $(BIN)/pytest tests/pretrained $(ARGS)
 
 test-cuda-dry: $(CUDA_VENV)/.installed-cuda
 	$(CUDA_VENV)/bin/python -m pytest tests/cuda_dry $(ARGS)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
-from shardwright.ir.graph import Graph
+from shardwright.ir.graph import Graph, Phase
 from shardwright.ir.program import (
     BucketOp,
     Compute,
@@ -76,7 +76,7 @@ def _overlap(graph: Graph, stage: Stage) -> Stage:
 
 
 def _place(
-    work: Sequence[Instruction], shifted: dict[tuple[str, int], _Shifted]
+    work: Sequence[Instruction], shifted: dict[tuple[Phase, int], _Shifted]
 ) -> tuple[list[Instruction], list[WaitExchange]]:
     """Await an exchange only when a run needs what it brings, or the link is needed again."""
     placed: list[Instruction] = []

@@ -9,10 +9,10 @@ os.environ.update(
     MKL_NUM_THREADS="1",
     OPENBLAS_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
-    HF_HUB_OFFLINE="1",
 )
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
-# These need a CUDA build of torch; `make test-cuda-dry` names them.
-collect_ignore = ["cuda_dry"]
+# These need a CUDA build of torch or a download, and have make targets of their own.
+collect_ignore = ["cuda_dry", "pretrained"]
 
 pytest_plugins = ["tests.support.fixtures"]

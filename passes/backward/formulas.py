@@ -142,7 +142,7 @@ def _lookup(b: Builder, op: Op, dy: Value) -> Gradients:
 
 
 @formula("native_layer_norm")
-def _layer_norm(b: Builder, op: Op, dy: Value, *_: None) -> Gradients:
+def _layer_norm(b: Builder, op: Op, dy: Value, *_statistics: None) -> Gradients:
     x, shape, weight, bias, _eps = op.args
     _, mean, rstd = op.results
     wanted = (True, weight is not None, bias is not None)

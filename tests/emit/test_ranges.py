@@ -44,7 +44,7 @@ def test_a_users_text_cannot_leave_its_string_or_comment(text):
     out = Lines()
     out.docstring(text)
     out.comment(text)
-    out.add(f"{identifier(text)} = result = [{', '.join([literal(text).text] * 20)}]")
+    out.add(f"{identifier(text)} = [{', '.join([literal(text).text] * 20)}]")
     scope = {}
     exec(str(out), scope)  # noqa: S102
-    assert scope["result"] == [text] * 20
+    assert scope[identifier(text)] == [text] * 20

@@ -1,4 +1,4 @@
-"""Each pass's effect as text. `GOLDEN=write pytest tests/passes` rewrites the expected files."""
+"""Each pass's effect as text. After a deliberate change, run with UPDATE_GOLDEN=1."""
 
 import os
 from pathlib import Path
@@ -27,6 +27,6 @@ def test_the_ir_after_a_pass(history, name):
     text, expected = format_ir(history[name], origins=False), GOLDEN / f"{name}.ir"
     if name == "overlap":
         text = text[text.index("micro_batches") :]
-    if os.environ.get("GOLDEN") == "write":
+    if os.environ.get("UPDATE_GOLDEN"):
         expected.write_text(text)
     assert text == expected.read_text()

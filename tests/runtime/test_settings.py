@@ -48,9 +48,9 @@ def test_overrides(program):
     [
         ("optimiser.lr=1", "did you mean `optimizer.lr`?"),
         ("lr=1", "did you mean `optimizer.lr`?"),
-        ("parallel.tp=2", "run `compile conf=toy.yaml parallel.tp=2`"),
-        ("model.args.name=a b", "run `compile conf=toy.yaml 'model.args.name=a b'`"),
-        ("data.path=a.txt", "run `compile conf=toy.yaml data.path=a.txt`"),
+        ("parallel.tp=2", "run `compile conf=toy.yaml out=OUT parallel.tp=2`"),
+        ("model.args.name=a b", "run `compile conf=toy.yaml out=OUT 'model.args.name=a b'`"),
+        ("data.path=a.txt", "run `compile conf=toy.yaml out=OUT data.path=a.txt`"),
         ("data.path=b.bin", "No such file"),
         ("train.steps=1.5", "must be a whole number from 1, not `1.5`"),
         ("optimizer.lr=nan", "must be a number from 0"),
