@@ -60,7 +60,7 @@ def test_overrides(program):
     ],
 )
 def test_bad_overrides(program, override, message):
-    with pytest.raises(UsageError, match=re.escape(message)):
+    with pytest.raises(UsageError, match=re.escape(message.replace("OUT", str(program)))):
         read_settings(program, [override])
 
 
