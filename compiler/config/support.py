@@ -9,15 +9,12 @@ from shardwright.compiler.config.keys import default_of, either, spell
 from shardwright.ir.diagnostics import Location, UserError
 
 DEFAULT_ONLY = (
-    "model.imports",
     "model.task",
     "model.freeze",
     "model.lora",
     "parallel.cp",
     "parallel.ep",
     "parallel.zero_group",
-    "parallel.sequence",
-    "parallel.chunks",
     "parallel.auto",
     "memory.budget",
     "memory.host_budget",
@@ -47,7 +44,6 @@ DEFAULT_ONLY = (
 )
 
 WORKING_VALUES: dict[str, tuple[Any, ...]] = {
-    "parallel.schedule": ("1f1b",),
     "memory.recompute": ("none", "full"),
     "train.precision": ("fp32",),
     "train.on_nonfinite": ("skip", "stop"),
