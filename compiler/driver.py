@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from shardwright.backends.runtime.errors import UsageError
 from shardwright.backends.runtime.optimizer import parameter_rules
 from shardwright.compiler.config import Config, LoadedConfig
 from shardwright.compiler.data import PreparedData, prepare_data
+from shardwright.compiler.imports import check_operators, load_imports
 from shardwright.compiler.lowering import Lowered, lower
 from shardwright.compiler.manifest import describe_program, parallel_settings
 from shardwright.compiler.models import Model, load_model
@@ -39,12 +40,14 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
     config, out = loaded.config, Path(loaded.config.out)
     with loaded.locating(), tempfile.TemporaryDirectory(prefix="shardwright-") as scratch:
         check_output(out, force)
+        imports = load_imports(config.model.imports)
         model = load_model(config.model, loaded.folder)
         strategy = resolve_strategy(loaded, model.module)
         shape = config.train.micro_batch, config.train.seq_len
         traced = trace(model.forward, model.module, shape, model.buffer_values)
+        check_operators(traced.block_of(traced.calls[0]).ops(), imports)
         vocab = vocabulary(traced)
-        lowered = lower(with_loss(traced), strategy)
+        lowered = lower(with_loss(traced), replace(strategy, rules=imports.rules))
 
         data = prepare_data(
             config, vocab=vocab, model_tokenizer=model.tokenizer, scratch=Path(scratch)
@@ -54,7 +57,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
         _check_optimizer_groups(settings, layout)
         manifest = describe_program(lowered, config)
         files: dict[str, str | bytes | Path] = {
-            **emit_source(lowered.program),
+            **emit_source(lowered.program, imports.sources),
             **model.files,
             **data.files,
             **_dumps(lowered),

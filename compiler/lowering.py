@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from shardwright.compiler.balance import balanced_cuts
+from shardwright.compiler.balance import balanced_cuts, cuts_within_layers
 from shardwright.ir.diagnostics import Location
 from shardwright.ir.graph import Graph
 from shardwright.ir.program import Program
@@ -12,9 +12,11 @@ from shardwright.passes.base import History
 from shardwright.passes.canonicalize import Canonicalize
 from shardwright.passes.fold import Fold
 from shardwright.passes.overlap import Overlap
-from shardwright.passes.pipeline import Pipeline
+from shardwright.passes.pipeline import Pipeline, cut_points
 from shardwright.passes.recompute import Recompute
 from shardwright.passes.schedule import Schedule
+from shardwright.passes.schedule.orders import SCHEDULES, splits_backward
+from shardwright.passes.split_backward import SplitBackward
 from shardwright.passes.tensor import Tensor
 from shardwright.passes.tensor.directives import splits_made
 from shardwright.passes.zero import Zero
@@ -37,15 +39,28 @@ def lower(traced: Graph, strategy: Strategy) -> Lowered:
     graph: Graph = history.run(
         Canonicalize(fuse_attention=strategy.attention == "fused"),
         Fold(cuts=strategy.cuts or ()),
-        Tensor(splits=strategy.splits, origins=origins("split")),
+        Tensor(
+            splits=strategy.splits,
+            sequence=strategy.sequence,
+            rules=strategy.rules,
+            origins=origins("split"),
+        ),
     )
-    cuts = strategy.cuts
+    cuts, chunks = strategy.cuts, mesh.size("pp") * strategy.chunks
+    if cuts is None and len(cut_points(graph)) < chunks - 1:
+        # Too few layers. A cut inside one changes the blocks, so the passes start again.
+        finer = Fold(cuts=cuts_within_layers(history["fold"])).apply(history["canonicalize"])
+        return lower(traced, replace(strategy, cuts=balanced_cuts(finer, chunks)))
     if cuts is None:
-        cuts = balanced_cuts(graph, mesh.size("pp") * strategy.chunks)
+        cuts = balanced_cuts(graph, chunks)
+    order = SCHEDULES[strategy.schedule](mesh.size("pp"), strategy.chunks, 1)
     program: Program = history.run(
         Pipeline(cuts=cuts, origins=origins("cut")),
         Backward(),
-        Recompute(modules=strategy.recompute, origins=origins("recompute")),
+        Recompute(
+            modules=strategy.recompute, gathers=strategy.sequence, origins=origins("recompute")
+        ),
+        *([SplitBackward()] if splits_backward(order) else []),
         Schedule(kind=strategy.schedule, micro_batches=strategy.micro_batches),
         Zero(stage=strategy.zero),
         Overlap(),

@@ -4,7 +4,7 @@ import math
 import os
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -19,7 +19,7 @@ from shardwright.compiler.dsl.patterns import ModuleTree
 from shardwright.ir import operators
 from shardwright.ir.graph import Graph, Op
 from shardwright.passes.costs import matmul_flops
-from shardwright.passes.tensor.rules import rule_for
+from shardwright.passes.tensor.user_rules import find_rule
 
 _NOTABLE_SHARE = 0.05
 
@@ -60,7 +60,9 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     axes = " x ".join(f"{axis}={mesh.size(axis)}" for axis in ("dp", "tp", "pp"))
     zero = f", ZeRO-{strategy.zero}" if mesh.size("dp") > 1 else ""
     schedule = f", {strategy.schedule} schedule" if mesh.size("pp") > 1 else ""
-    yield "mesh", f"{axes} = {_count(mesh.world_size, 'rank')}{zero}{schedule}"
+    schedule += f" of {strategy.chunks} chunks on a rank" if strategy.chunks > 1 else ""
+    sequence = ", sequence parallel" if strategy.sequence and mesh.size("tp") > 1 else ""
+    yield "mesh", f"{axes} = {_count(mesh.world_size, 'rank')}{zero}{sequence}{schedule}"
     samples = strategy.micro_batches * train.micro_batch * mesh.size("dp")
     micro_batches = _count(strategy.micro_batches, "micro-batch", "es")
     yield (
@@ -98,10 +100,10 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
     if strategy.mesh.size("pp") > strategy.micro_batches:
         yield "with fewer micro-batches than stages, stages mostly wait; raise train.global_batch"
     if strategy.mesh.size("tp") > 1:
-        yield from _tensor_warnings(compiled.lowered.history["tensor"], "tp")
+        yield from _tensor_warnings(compiled.lowered.history["tensor"], "tp", strategy.rules)
 
 
-def _tensor_warnings(graph: Graph, axis: str) -> Iterator[str]:
+def _tensor_warnings(graph: Graph, axis: str, rules: Mapping[str, str]) -> Iterator[str]:
     """What runs whole on every rank, and what that costs."""
     flops: Counter[bool] = Counter()
     gathered: Counter[str] = Counter()
@@ -113,7 +115,7 @@ def _tensor_warnings(graph: Graph, axis: str) -> Iterator[str]:
             if op.kind == "all_gather":
                 for user in users[op.result]:
                     if not _is_split(user, axis) and user.kind != "merge_cross_entropy":
-                        gathered[_describe(user)] += calls * op.result.type.nbytes
+                        gathered[_describe(user, rules)] += calls * op.result.type.nbytes
     if flops[False] > _NOTABLE_SHARE * flops.total():
         share = math.floor(100 * flops[False] / flops.total())
         yield f"{share}% of a rank's matmul work is not split over {axis}, so every rank repeats it"
@@ -125,7 +127,7 @@ def _is_split(op: Op, axis: str) -> bool:
     return any(axis in dict(result.type.placements) for result in op.results)
 
 
-def _describe(op: Op) -> str:
+def _describe(op: Op, rules: Mapping[str, str]) -> str:
     where = f" at {op.origin.file}:{op.origin.line}" if op.origin.file else ""
-    has_rule = op.kind in operators.CONVERSIONS.values() or rule_for(op)
+    has_rule = op.kind in operators.CONVERSIONS.values() or find_rule(op, rules)
     return f"`{op.kind}`{where}{'' if has_rule else ' has no sharding rule and'}"

@@ -4,12 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from shardwright.ir import operators
 from shardwright.ir.builder import Builder
-from shardwright.ir.diagnostics import UserError
-from shardwright.ir.graph import Block, Graph, Op
+from shardwright.ir.graph import Block, Graph
 from shardwright.ir.types import TensorType
-from shardwright.passes.errors import source_of
 
 
 def with_loss(graph: Graph) -> Graph:
@@ -18,24 +15,12 @@ def with_loss(graph: Graph) -> Graph:
     (logits,) = block.forward.outputs
     b = Builder()
     for op in block.forward.ops:
-        _check_standalone(op)
         b.append(op)
     logits.name = logits.name or "logits"
     targets = b.declare("batch", "targets", type=TensorType(logits.shape[:2], torch.int64))
     loss = b("cross_entropy", logits, targets)
     loss.name = "loss"
     return replace(graph, blocks={block.name: Block(block.name, {"forward": b.region((), [loss])})})
-
-
-def _check_standalone(op: Op) -> None:
-    if operators.is_aten(op.kind) and "." in op.kind:
-        raise UserError(
-            f"the operator `{op.kind}` is not part of PyTorch, so the program could not call it",
-            at=source_of(op),
-            help="write it with PyTorch's own operators, or as a torch.autograd.Function",
-        )
-    for inner in (inner for region in op.regions for inner in region.ops):
-        _check_standalone(inner)
 
 
 def vocabulary(graph: Graph) -> int:

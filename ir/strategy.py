@@ -45,5 +45,7 @@ class Strategy:
     """The module that starts each chunk after the first. None asks for balanced cuts."""
     recompute: tuple[str, ...] | Literal["full"] = ()
     """Modules whose activations are computed again in the backward, or every layer."""
+    rules: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The sharding rules of the user's own operators."""
     origins: Mapping[tuple[str, str], Location] = field(default_factory=dict, compare=False)
     """Where the user wrote each ("split" | "cut" | "recompute", module path), for errors."""

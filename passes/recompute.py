@@ -8,7 +8,8 @@ from shardwright.ir import paths
 from shardwright.ir.builder import Builder, prune, substitute
 from shardwright.ir.diagnostics import Location, UserError
 from shardwright.ir.graph import Block, Call, Graph, Op, Phase, Region, Value
-from shardwright.ir.operators import LEAVES
+from shardwright.ir.operators import LEAVES, may_alias
+from shardwright.ir.types import COPY
 from shardwright.passes.base import Pass
 from shardwright.passes.variants import specialize
 
@@ -19,11 +20,18 @@ class Recompute(Pass[Graph, Graph]):
     requires = frozenset({"backward"})
     precedes = frozenset({"schedule"})
     modules: tuple[str, ...] | Literal["full"] = ()
+    gathers: bool = False
+    """Of each input that is gathered for a split operator, keep only this rank's slice."""
     origins: Mapping[str, Location] = field(default_factory=dict)
 
     def apply(self, graph: Graph) -> Graph:
-        if not self.modules:
-            return graph
+        if self.modules:
+            graph = self._recompute(graph)
+        if self.gathers:
+            graph = specialize(graph, [None] * len(graph.calls), lambda block, _: _regather(block))
+        return graph
+
+    def _recompute(self, graph: Graph) -> Graph:
         has_layers = any(call.layer for call in graph.calls)
         chosen = [self._modules_in(graph, call, has_layers) for call in graph.calls]
         if not any(chosen):
@@ -53,6 +61,17 @@ def _recompute_modules(block: Block, modules: frozenset[str]) -> Block:
         return block
     dropped = {op for op in block.forward.ops if op.origin.module in modules}
     return replace(rematerialize(block, dropped), name=f"{block.name}_recomputed")
+
+
+def _regather(block: Block) -> Block:
+    gathered: set[Value] = set()
+    dropped = set()
+    for op in block.forward.ops:
+        is_gather = op.kind == "all_gather" and op.result.type.placement(op.args[1]) is COPY
+        if is_gather or (may_alias(op) and not gathered.isdisjoint(op.operands)):
+            dropped.add(op)
+            gathered.update(op.results)
+    return rematerialize(block, dropped)
 
 
 def rematerialize(block: Block, dropped: Collection[Op]) -> Block:

@@ -30,7 +30,9 @@ _FREE = frozenset({"copy_to", "retag", "detach"})
 _CONTEXT = {"weight": "w", "batch": "batch", "constant": "constants", "scalar": "scalars"}
 _LEADING = ("w", "dw")
 _TRAILING = ("batch", "constants", "scalars", "seeds", "device")
-_RESERVED = frozenset({*_IMPORTS, *_RUNTIME_MODULES, *_LEADING, *_TRAILING, "aten", "saved"})
+_RESERVED = frozenset(
+    {*_IMPORTS, *_RUNTIME_MODULES, *_LEADING, *_TRAILING, "aten", "imports", "saved"}
+)
 
 
 def function_name(block: Block, phase: Phase) -> str:
@@ -64,7 +66,7 @@ def _split_axes(op: Op) -> list[str]:
     return [axis for axis, where in placements if isinstance(where, Shard) or where is LOCAL]
 
 
-def emit_blocks(graph: Graph) -> str:
+def emit_blocks(graph: Graph, has_imports: bool) -> str:
     out = Lines()
     reserved = _RESERVED | {axis for axis, _ in graph.mesh.axes}
     if graph.constants.outputs:
@@ -72,17 +74,19 @@ def emit_blocks(graph: Graph) -> str:
     for block in graph.blocks.values():
         calls = describe_calls([call.name for call in graph.calls if call.block == block.name])
         _emit_block(out, block, calls, reserved)
-    return f"{_header(out.code())}{out}"
+    return f"{_header(out.code(), has_imports)}{out}"
 
 
-def _header(code: str) -> str:
+def _header(code: str, has_imports: bool) -> str:
     used = set(re.findall(r"(?<![\w.])(\w+)\.", code))
     used |= {"torch"} if "aten" in used else set()
     runtime = ", ".join(module for module in _RUNTIME_MODULES if module in used)
+    local = ["import imports  # noqa: F401  (it registers the model's own operators)"] * has_imports
+    local += [f"from runtime import {runtime}"] if runtime else []
     sections = [
         _DOCSTRING,
         "\n".join(statement for name, statement in _IMPORTS.items() if name in used),
-        f"# isort: split\nfrom runtime import {runtime}" if runtime else "",
+        "\n".join(["# isort: split", *local]) if local else "",
         "aten = torch.ops.aten" if "aten" in used else "",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"

@@ -41,7 +41,10 @@ def take_shard(x: Tensor, axis: Axis, tiling: Tiling) -> Tensor:
 
 def all_gather(shard: Tensor, axis: Axis, tiling: Tiling) -> Tensor:
     gathered = shard.new_empty(axis.size, *shard.shape)
-    collectives.all_gather(gathered.view(-1), shard.contiguous().view(-1), axis.group)
+    flat = gathered.view(-1), shard.contiguous().view(-1)
+    if not shard.is_floating_point():  # NCCL lacks some integer types, and a gather only copies
+        flat = flat[0].view(torch.uint8), flat[1].view(torch.uint8)
+    collectives.all_gather(*flat, axis.group)
     by_rank = [tiling.segments(one) for one in gathered]
     whole = [torch.cat(parts, 1)[:, : tiling.units] for parts in zip(*by_rank, strict=True)]
     return tiling.join(whole, shard)

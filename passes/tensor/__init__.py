@@ -7,6 +7,7 @@ from functools import cache
 from shardwright.ir.diagnostics import Location, UserError
 from shardwright.ir.graph import Block, Graph
 from shardwright.ir.strategy import SplitKind
+from shardwright.ir.types import Placement
 from shardwright.passes import dataflow
 from shardwright.passes.base import Pass
 from shardwright.passes.tensor.biases import attach_biases, detach_biases
@@ -14,6 +15,8 @@ from shardwright.passes.tensor.directives import allowed_dims, splits_made
 from shardwright.passes.tensor.lower import Lowering
 from shardwright.passes.tensor.propagate import Demand, Propagator
 from shardwright.passes.tensor.search import Search
+from shardwright.passes.tensor.sequence import split_sequence
+from shardwright.passes.tensor.user_rules import check_local_shapes
 from shardwright.passes.variants import with_blocks
 
 Weights = tuple[tuple[str, Demand, bool], ...]
@@ -27,6 +30,9 @@ class Tensor(Pass[Graph, Graph]):
     precedes = frozenset({"backward"})
     axis: str = "tp"
     splits: Mapping[str, SplitKind] = field(default_factory=dict)
+    sequence: bool = False
+    rules: Mapping[str, str] = field(default_factory=dict)
+    """For the user's own operators."""
     origins: Mapping[str, Location] = field(default_factory=dict)
 
     def apply(self, graph: Graph) -> Graph:
@@ -38,14 +44,16 @@ class Tensor(Pass[Graph, Graph]):
         parameters = dict(graph.parameters)
         demands = {name: Demand(dims=allowed.get(name)) for name in parameters}
         split_block = cache(self._split_block)
-        blocks = []
+        blocks: list[Block] = []
         for call in graph.calls:
             weights = tuple(
                 (local, demands[name], name in shared)
                 for local, name in call.weights.items()
                 if name not in buffers
             )
-            blocks.append(split_block(graph.block_of(call), weights, ranks))
+            given = blocks[-1].forward.outputs if blocks else ()
+            inputs = tuple(value.type.placement(self.axis) for value in given)
+            blocks.append(split_block(graph.block_of(call), inputs, weights, ranks))
             for op in blocks[-1].forward.ops:
                 if op.kind == "weight":
                     name = call.weights[op.args[0]]
@@ -55,15 +63,19 @@ class Tensor(Pass[Graph, Graph]):
         self._check_splits(result, ranks)
         return result
 
-    def _split_block(self, block: Block, weights: Weights, ranks: int) -> Block:
+    def _split_block(
+        self, block: Block, inputs: tuple[Placement, ...], weights: Weights, ranks: int
+    ) -> Block:
         body = detach_biases(block.forward)
         values = {op.args[0]: op.result for op in body.ops if op.kind == "weight"}
         demands = {values[local]: demand for local, demand, _ in weights}
         buffers = values.keys() - {local for local, _, _ in weights}
-        plan = Propagator(body, dataflow.constant_values(body, buffers), demands)
+        plan = Propagator(body, dataflow.constant_values(body, buffers), demands, self.rules)
         Search(plan, ranks).run()
+        edges = split_sequence(plan, inputs, ranks) if self.sequence else {}
         shared = {values[local] for local, _, is_shared in weights if is_shared}
-        lowered = Lowering(plan, shared, self.axis, ranks).run({})
+        lowered = Lowering(plan, shared, self.axis, ranks).run(edges)
+        check_local_shapes(lowered, self.rules)
         return Block(block.name, {"forward": attach_biases(lowered)})
 
     def _check_splits(self, graph: Graph, ranks: int) -> None:

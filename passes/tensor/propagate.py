@@ -1,13 +1,14 @@
 """Spreading one split through a block, in both directions, as far as the rules carry it."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from shardwright.ir.graph import Op, Region, Value
+from shardwright.ir.operators import LEAVES
 from shardwright.ir.types import Placement, Shard, Tiling
 from shardwright.passes.tensor.factors import Layout, Rule, Split
-from shardwright.passes.tensor.rules import rule_for
+from shardwright.passes.tensor.user_rules import find_rule
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,25 @@ class Reach:
     """Operators that leave a partial sum, each of which costs an all-reduce."""
 
 
+Visit = tuple[Op, Value]
+"""An operator to try, and the split value that leads to it."""
+Permission = Callable[[Op, Split], bool]
+
+
 class Propagator:
-    def __init__(self, body: Region, constants: set[Value], demands: Mapping[Value, Demand]):
+    def __init__(
+        self,
+        body: Region,
+        constants: set[Value],
+        demands: Mapping[Value, Demand],
+        user_rules: Mapping[str, str],
+    ) -> None:
         self.body, self.constants, self.demands = body, constants, demands
         self.producers, self.users = body.producers(), body.users()
         self.rules = {
             op: rule
             for op in body.ops
-            if not constants.issuperset(op.results) and (rule := rule_for(op))
+            if not constants.issuperset(op.results) and (rule := find_rule(op, user_rules))
         }
         self.chosen: dict[Op, Split] = {}
 
@@ -54,29 +66,35 @@ class Propagator:
 
     def spread(self, seed: Op, split: Split) -> Reach | None:
         """Where a split of `seed` leads, without choosing it. None if `seed` cannot take it."""
-        if not self._may_take(seed, split):
+        if not self.may_take(seed, split):
             return None
         reach = Reach()
-        pending: deque[tuple[Op, Value]] = deque()
+        return self._flood(reach, self._take(seed, split, reach), self.may_take)
+
+    def spread_from(self, shards: Mapping[Value, Shard], permitted: Permission) -> Reach:
+        """Where it leads that these values are split, through the operators that are permitted."""
+        pending = [
+            (op, value) for value in shards for op in (*self._source(value), *self.users[value])
+        ]
+        return self._flood(Reach(shards=dict(shards)), pending, permitted)
+
+    def _flood(self, reach: Reach, start: list[Visit], permitted: Permission) -> Reach:
+        pending = deque(start)
         # A split or cat waits until the other pieces have had their chance to be reached.
-        waiting: deque[tuple[Op, Value]] = deque()
-        self._take(seed, split, reach, pending)
+        waiting: deque[Visit] = deque()
         while pending or waiting:
             last_chance = not pending
             op, value = (pending or waiting).popleft()
             if op in reach.splits:
                 continue
             found = self._split_at(op, value, reach)
-            if (
-                found
-                and not last_chance
-                and len(found) < len(self.rules[op].siblings(next(iter(found))))
-            ):
+            pieces = self.rules[op].siblings(next(iter(found))) if found else ()
+            if found and len(found) < len(pieces) and not last_chance:
                 waiting.append((op, value))
                 continue
             found = found and self._with_siblings(op, found, reach)
-            if found and self._may_take(op, found):
-                self._take(op, found, reach, pending)
+            if found and permitted(op, found):
+                pending += self._take(op, found, reach)
             else:
                 reach.boundaries += 1
         return reach
@@ -102,7 +120,7 @@ class Propagator:
                 return None
         return complete
 
-    def _may_take(self, op: Op, split: Split) -> bool:
+    def may_take(self, op: Op, split: Split) -> bool:
         rule: Rule = self.rules[op]
         return op not in self.chosen and all(
             self.demands[value].allows(rule.shard(layout, split))
@@ -110,8 +128,10 @@ class Propagator:
             if value in self.demands
         )
 
-    def _take(self, op: Op, split: Split, reach: Reach, pending: deque[tuple[Op, Value]]) -> None:
+    def _take(self, op: Op, split: Split, reach: Reach) -> list[Visit]:
+        """Add an operator to `reach`, and return where the split goes on from it."""
         reach.splits[op] = split
+        onward: list[Visit] = []
         for value, layout in self.tensors(op):
             shard = self.rules[op].shard(layout, split)
             if shard is None:
@@ -121,10 +141,13 @@ class Propagator:
             elif value not in self.constants:  # Each rank has a constant whole, and slices it.
                 reach.shards[value] = shard
                 reach.boundaries += (value in self.body.inputs) + (value in self.body.outputs)
-                pending.extend((other, value) for other in self._neighbours(value))
+                source = self._source(value)
+                # Where a value is whole anyway, its other users gain nothing from a slice.
+                if source or value in self.demands:
+                    onward += [(other, value) for other in (*source, *self.users[value])]
+        return onward
 
-    def _neighbours(self, value: Value) -> list[Op]:
+    def _source(self, value: Value) -> list[Op]:
+        """The operator that computes a value, if there is one in the block."""
         producer = self.producers.get(value)
-        if producer is None or producer.kind == "batch":
-            return []
-        return self.users[value] if producer.kind == "weight" else [producer, *self.users[value]]
+        return [producer] if producer and producer.kind not in LEAVES else []

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -75,7 +75,7 @@ class Case:
         return compiled
 
     def reference(self, config):
-        key = repr((config.optimizer, config.train.grad_clip, config.train.global_batch))
+        key = repr((config.optimizer, replace(config.train, micro_batch=1)))
         if key not in self._references:
             self._references[key] = train_plainly(self.module, self.tokens, config)
         return self._references[key]

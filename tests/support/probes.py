@@ -53,3 +53,19 @@ def dropout_masks(train):
     with mock.patch.object(torch, "native_dropout", record):
         train()
     return masks
+
+
+def shapes_made(train):
+    """The shape of every tensor that an operator returns."""
+    shapes = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                shapes.add(tuple(result.shape))
+            return result
+
+    with Recorder():
+        train()
+    return shapes

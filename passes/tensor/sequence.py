@@ -1,0 +1,41 @@
+"""Sequence parallelism: what no weight's split reaches is split along the sequence instead.
+
+Norms, dropout and residual sums then run on a slice. Nothing else changes: between such a slice
+and a split matrix, the conversion table gives an all-gather and a reduce-scatter.
+"""
+
+from collections.abc import Sequence
+
+from shardwright.ir.graph import Op, Value
+from shardwright.ir.types import Placement, Shard, Tiling
+from shardwright.passes.tensor.factors import Split
+from shardwright.passes.tensor.propagate import Propagator
+
+_SEQUENCE_DIM = 1
+
+
+def split_sequence(plan: Propagator, inputs: Sequence[Placement], ranks: int) -> dict[Value, Shard]:
+    """Add to `plan.chosen`, and return the block's inputs and outputs that are split."""
+    body = plan.body
+    edges = {v: p for v, p in zip(body.inputs, inputs, strict=True) if isinstance(p, Shard)}
+    tokens = {op.result: _by_position(op.result, ranks) for op in body.ops if op.kind == "batch"}
+
+    def keeps_positions(op: Op, split: Split) -> bool:
+        rule = plan.rules[op]
+        return all(rule.shard(layout, split) for layout in rule.results)
+
+    def is_free(op: Op, split: Split) -> bool:
+        return keeps_positions(op, split) and plan.may_take(op, split)
+
+    # First find which dimension of each output is the sequence, through all operators. Then
+    # split only those that join an edge: elsewhere it would cost a gather to get there and back.
+    located = plan.spread_from({**tokens, **edges}, keeps_positions).shards
+    edges |= {v: located[v] for v in body.outputs if v in located and v not in body.inputs}
+    plan.chosen.update(plan.spread_from(edges, is_free).splits)
+    return edges
+
+
+def _by_position(tokens: Value, ranks: int) -> Shard:
+    length = tokens.shape[_SEQUENCE_DIM]
+    even = length % ranks == 0
+    return Shard(_SEQUENCE_DIM, Tiling(ranks, (length // ranks,)) if even else Tiling(length, (1,)))
