@@ -7,8 +7,9 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from .checkpoint import (
     RECORD,
@@ -21,6 +22,7 @@ from .data import Batch
 from .errors import UsageError
 from .initial import InitialWeights
 from .launch import Options
+from .lock import lock_run
 from .mesh import Mesh
 from .metrics import Metrics
 from .optimizer import StepResult
@@ -48,6 +50,7 @@ class Run:
         self._folder = options.run_dir
         self._steps = state.settings["train"]["steps"]
         self._metrics: Metrics | None = None
+        self._lock: IO[str] | None = None
         self._resumed_at = 0
         self._saved_step: int | None = None
         self._stop = _Stop.NONE
@@ -55,6 +58,11 @@ class Run:
 
     def __enter__(self) -> Self:
         mesh, state, options = self._mesh, self._state, self._options
+        with mesh.together():
+            if mesh.rank == 0:
+                with _writing_to(self._folder):
+                    (self._folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+                    self._lock = lock_run(self._folder)
         with mesh.together():
             checkpoint, damaged = open_newest(self._folder)
             for error in damaged:
@@ -86,6 +94,8 @@ class Run:
             self._save()
         if kind is None and self._metrics:
             print(self._closing_words(self._metrics), flush=True)
+        if self._lock:
+            self._lock.close()
 
     def batches(self) -> Iterator[Batch]:
         """A batch for each step to come. Each must be followed by `finish_step`."""
@@ -153,18 +163,11 @@ class Run:
 
     def _prepare_folder(self) -> None:
         folder, step = self._folder, self._state.step
-        try:
-            (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+        with _writing_to(folder):
             tidy_checkpoints(folder, step)
             self._remove_old_stop_file()
             _mirror(self._options.program / "model", folder / "model")
             self._metrics = Metrics(folder / "metrics.jsonl", step, self._steps)
-        except OSError as error:
-            raise UsageError(
-                f"cannot write to the run folder: {error.strerror or error}",
-                at=str(error.filename or folder),
-                help="pass --run-dir with a folder that you can write to",
-            ) from None
 
     def _remove_old_stop_file(self) -> None:
         """A STOP file from before the checkpoint has done its work; a newer one still counts."""
@@ -196,6 +199,18 @@ class Run:
             f"  checkpoint  {list_checkpoints(self._folder)[step]}\n"
             f"  export it   {shlex.join(export)}"
         )
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to the run folder: {error.strerror or error}",
+            at=str(error.filename or folder),
+            help="pass --run-dir with a folder that you can write to",
+        ) from None
 
 
 def _mirror(source: Path, destination: Path) -> None:

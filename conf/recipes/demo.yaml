@@ -14,9 +14,10 @@ parallel:
   pp: 2
 
 train:
-  steps: 30
+  steps: 40
   seq_len: 64
   micro_batch: 4
 
 optimizer:
-  lr: 3.0e-3
+  lr: 2.0e-3
+  warmup_steps: 5

@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 from shardwright.backends.runtime import checkpoint
 from shardwright.backends.runtime.errors import UsageError
+from shardwright.backends.runtime.lock import lock_run
 from tests.runtime import toy
 from tests.support.ranks import RankFailure, run_program
 
@@ -28,6 +29,16 @@ def refusal(out, *argv, status=2, **options):
 
 def saved(run):
     return sorted(path.name for path in (run / "checkpoints").iterdir())
+
+
+def test_a_second_job_cannot_enter_a_live_run(tmp_path):
+    out = toy.write_program(tmp_path / "out", dp=2)
+    run_program(out, "--stop-after", 1)
+    before = (out / "run" / "metrics.jsonl").read_text()
+    with lock_run(out / "run"):
+        assert "another job is training in this run folder" in refusal(out)
+    assert (out / "run" / "metrics.jsonl").read_text() == before
+    run_program(out)
 
 
 def test_a_run_moves_through_layouts(tmp_path):
