@@ -5,6 +5,8 @@ needs when it runs, so that `--help` and a mistake in a config do not wait for t
 """
 
 import argparse
+import math
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
@@ -101,6 +103,46 @@ def _run(prog: str, argv: list[str]) -> int:
     return run(out, argv[1:])
 
 
+def _check(prog: str, argv: list[str]) -> int:
+    """train a few steps beside the plain model, and say where they first differ"""
+    parser = _Parser(
+        prog=prog,
+        description="Train a compiled program for a few steps beside the plain PyTorch model.",
+        epilog="Exit status: 0 they agree; 1 they part, or the program fails; 2 wrong input.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("out", type=Path, metavar="OUT", help="the folder that compile wrote")
+    parser.add_argument("--steps", type=int, default=3, metavar="N", help="default: 3")
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], help="default: cuda if each rank can have a GPU"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="a step that takes longer has hung (default: from the plain model's time)",
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.steps < 1:
+        parser.error(f"--steps must be 1 or more, not {arguments.steps}")
+    if arguments.timeout is not None and not 0 < arguments.timeout < math.inf:
+        parser.error(f"--timeout must be a number above 0, not {arguments.timeout:g}")
+
+    from shardwright.compiler.check.steps import check
+
+    # SIGTERM's own action would leave the ranks running.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        report = check(**vars(arguments), say=lambda line: print(line, flush=True))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if text := str(report):
+        print(f"\n{text}", flush=True)
+    if report.fault:
+        print(f"\n{report.fault}", file=sys.stderr)
+    return 1 if report.fault else 0
+
+
 def _export(prog: str, argv: list[str]) -> int:
     """turn a checkpoint into safetensors"""
     parser = _Parser(prog=prog, description="Write a run's weights as safetensors.")
@@ -119,7 +161,12 @@ def _export(prog: str, argv: list[str]) -> int:
     return 0
 
 
-COMMANDS: dict[str, Command] = {"compile": _compile, "run": _run, "export": _export}
+COMMANDS: dict[str, Command] = {
+    "compile": _compile,
+    "run": _run,
+    "export": _export,
+    "check": _check,
+}
 
 
 def _dispatch(prog: str, argv: list[str]) -> int:

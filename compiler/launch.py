@@ -30,8 +30,16 @@ def run(out: Path, flags: Sequence[str]) -> int:
             found = f"{_count(gpus, 'GPU')} for {_count(ranks, 'rank')}"
             print(f"This machine has {found}, so training runs on the CPU.", flush=True)
             flags = ["--device", "cpu", *flags]
-    _set_environment(ranks)
     return _torchrun(script, ranks, flags)
+
+
+def start_in_background(
+    script: Path, ranks: int, flags: Sequence[str], log: Path
+) -> subprocess.Popen[bytes]:
+    """Starts `script` as `run` starts train.py, printing to `log`. SIGTERM ends all its ranks."""
+    command = [sys.executable, "-P", "-m", __name__, str(script), str(ranks), *flags]
+    with log.open("wb") as output:
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
 
 def world_size(out: Path) -> int:
@@ -67,6 +75,7 @@ def _set_environment(ranks: int) -> None:
 
 def _torchrun(script: Path, ranks: int, flags: Sequence[str]) -> int:
     """Runs torchrun in this process, where it gets our signals and we get the ranks' statuses."""
+    _set_environment(ranks)
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -112,3 +121,7 @@ def _report(statuses: Mapping[int, int]) -> int:
 
 def _count(number: int, noun: str) -> str:
     return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"
+
+
+if __name__ == "__main__":
+    sys.exit(_torchrun(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]))

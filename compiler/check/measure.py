@@ -1,0 +1,219 @@
+"""How far the program's values lie from the plain model's, and how far rounding can take them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwright.compiler.check.boundaries import Boundary
+from shardwright.compiler.check.messages import Piece
+
+Kind = Literal["output", "loss", "input gradient", "gradient", "gradient norm", "update"]
+
+TOLERANCES: dict[Kind, float] = {
+    # Relative, in the L2 norm, and in the order in which a fault shows.
+    "output": 2e-5,
+    "loss": 2e-5,
+    "input gradient": 2e-4,
+    "gradient": 1e-3,
+    "gradient norm": 2e-4,
+    "update": 1e-3,
+}
+EPSILON = torch.finfo(torch.float32).eps
+FP64_MARGIN = 10
+"""The program's rounding is another draw than the plain model's, from other kernels."""
+NUDGE_MARGIN = 2
+
+
+class Sample(NamedTuple):
+    dp: int
+    micro_batch: int
+
+
+class Key(NamedTuple):
+    kind: Kind
+    subject: int | str | None = None
+    """A call's index or a parameter's name; None for the whole step."""
+    position: int = 0
+    sample: Sample | None = None
+
+    @classmethod
+    def of(cls, boundary: Boundary, sample: Sample) -> "Key":
+        kind: Kind = "output" if boundary.phase == "forward" else "input gradient"
+        return cls(kind, boundary.call, boundary.position, sample)
+
+
+Values = dict[Key, Tensor]
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A tensor put together from the ranks. Where several hold an element, the first counts."""
+
+    values: Tensor
+    spread: float = 0.0
+    """The furthest that another rank's copy lies from it."""
+    outlier: int | None = None
+    """That rank."""
+
+
+@dataclass(kw_only=True)
+class Measurement:
+    step: int
+    key: Key
+    distance: float
+    size: float
+    """The norm of the plain model's value."""
+    tolerated: float
+    rounding: float = 0.0
+    """What measurement has added to `tolerated`."""
+    is_zero: bool = False
+    """Whether the value is zero but for rounding."""
+    factor: float | None = None
+    """The program's value over the plain model's, if one is a multiple of the other."""
+    outlier: int | None = None
+    """A rank whose copy differs from the others'."""
+
+    @property
+    def agrees(self) -> bool:
+        return self.distance <= self.tolerated + self.rounding
+
+    @property
+    def error(self) -> float:
+        return _ratio(self.distance, self.size)
+
+    @property
+    def limit(self) -> float:
+        return _ratio(self.tolerated + self.rounding, self.size)
+
+    @property
+    def share_of_limit(self) -> float:
+        return _ratio(self.distance, self.tolerated + self.rounding)
+
+
+def _ratio(a: float, b: float) -> float:
+    return a / b if b else math.inf if a else 0.0
+
+
+def norm(tensor: Tensor) -> float:
+    """In fp64, since fp32's norm of a large tensor is itself off by more than the tolerances."""
+    parts = tensor.detach().reshape(-1).split(2**20)
+    return math.hypot(*(float(part.double().norm()) for part in parts))
+
+
+def distance(a: Tensor, b: Tensor) -> float:
+    """Infinite where one side alone is not finite. Masks hold equal infinities."""
+    if not a.is_floating_point():
+        a, b = a.double(), b.double()
+    found = norm(a - b)
+    if not math.isfinite(found):
+        found = norm((a - b).masked_fill((a == b) | (a.isnan() & b.isnan()), 0))
+    return found if math.isfinite(found) else math.inf
+
+
+def assemble(shape: Sequence[int], pieces: Iterable[tuple[int, Piece]]) -> Whole | None:
+    """From each rank's boxes. What no rank holds is NaN."""
+    boxes = [
+        (rank, tuple(map(_span, piece.offsets, piece.values.shape)), piece.values)
+        for rank, piece in pieces
+    ]
+    if not boxes:
+        return None
+    first = boxes[0][2]
+    whole = first.new_full(tuple(shape), math.nan if first.is_floating_point() else 0)
+    for _, box, values in reversed(boxes):
+        whole[box] = values
+    spreads: dict[int, float] = {}
+    for rank, box, values in boxes:
+        if not torch.equal(values, whole[box]):
+            spreads[rank] = math.hypot(spreads.get(rank, 0), distance(values, whole[box]))
+    outlier = max(spreads, key=spreads.__getitem__, default=None)
+    return Whole(whole, max(spreads.values(), default=0.0), outlier)
+
+
+def _span(start: int, size: int) -> slice:
+    return slice(start, start + size)
+
+
+def measure(
+    step: int,
+    key: Key,
+    found: Whole,
+    expected: Tensor,
+    *,
+    size: float | None = None,
+    slack: float = 0.0,
+) -> Measurement:
+    """`size` is what the tolerance is relative to, if that is not `expected`."""
+    if size is None and not math.isfinite(size := norm(expected)):
+        size = norm(expected.nan_to_num(0, 0, 0))
+    apart, tolerated = distance(found.values, expected), TOLERANCES[key.kind] * size + slack
+    is_multiple = tolerated < apart < math.inf and size > 0 and key.kind != "update"
+    return Measurement(
+        step=step,
+        key=key,
+        distance=max(apart, found.spread),
+        size=size,
+        tolerated=tolerated,
+        factor=_factor(found.values, expected, apart) if is_multiple else None,
+        outlier=found.outlier if found.spread > tolerated else None,
+    )
+
+
+def _factor(found: Tensor, expected: Tensor, apart: float) -> float | None:
+    factor = float((found * expected).sum() / expected.square().sum())
+    return factor if distance(found, factor * expected) < 1e-2 * apart else None
+
+
+class Yardstick:
+    """Measures how much of the plain model's own values is rounding, when a tolerance is exceeded.
+
+    A run in fp64 gives fp32's error. That says nothing of a value which lies so near a kink, such
+    as ReLU's, that rounding decides its side; one of two runs with the weights nudged in opposite
+    directions crosses that kink too.
+    """
+
+    def __init__(
+        self, values: Values, in_fp64: Callable[[], Values], nudged: Callable[[int], Values]
+    ) -> None:
+        self._values = values
+        self._runs = [in_fp64, partial(nudged, 1), partial(nudged, -1)]
+        self._has_fp64 = False
+        self._rounding: dict[Key, float] = {}
+        self._zeros: set[Key] = set()
+
+    def apply(self, measurements: Iterable[Measurement]) -> None:
+        """Widen the limits that are exceeded, with as few runs as will do."""
+        doubtful = [each for each in measurements if not each.agrees and each.key in self._values]
+        while doubtful:
+            for each in doubtful:
+                each.rounding = self._rounding.get(each.key, 0.0)
+                each.is_zero = each.key in self._zeros
+            doubtful = [each for each in doubtful if not each.agrees]
+            if not (doubtful and self._runs):
+                return
+            learn = self._nudge if self._has_fp64 else self._fp64
+            learn(self._runs.pop(0)())
+            self._has_fp64 = True
+
+    def _fp64(self, exact: Values) -> None:
+        total = float(self._values[Key("gradient norm")])
+        for key in exact.keys() & self._values.keys():
+            error = distance(exact[key], self._values[key])
+            self._allow(key, FP64_MARGIN * error)
+            # What is left where terms cancel can be anything up to their rounding, even 0.
+            if key.kind == "gradient" and norm(exact[key]) <= error < math.inf:
+                self._zeros.add(key)
+                self._allow(key, EPSILON * total)
+
+    def _nudge(self, nearby: Values) -> None:
+        for key in nearby.keys() & self._values.keys():
+            self._allow(key, NUDGE_MARGIN * distance(nearby[key], self._values[key]))
+
+    def _allow(self, key: Key, rounding: float) -> None:
+        if math.isfinite(rounding):
+            self._rounding[key] = max(self._rounding.get(key, 0.0), rounding)

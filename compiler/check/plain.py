@@ -1,0 +1,229 @@
+"""The user's own module, trained on the CPU by autograd and torch.optim."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardwright.backends.runtime.optimizer import parameter_rules
+from shardwright.backends.runtime.schedule import learning_rate
+from shardwright.compiler.check import dropout
+from shardwright.compiler.check.boundaries import Boundary, Tap, find_boundaries
+from shardwright.compiler.check.measure import Key, Sample, Values, norm
+from shardwright.compiler.check.plan import Plan
+from shardwright.compiler.models import load_model
+from shardwright.compiler.models.tensors import list_tensors
+from shardwright.ir.diagnostics import UserError
+from shardwright.ir.operators import IGNORED_TARGET
+from shardwright.ir.torch_internals import TorchDispatchMode
+
+Batch = Mapping[Sample, tuple[Tensor, Tensor]]
+"""The token ids and the targets of all of a step's micro-batches."""
+
+NUDGE = 1e-5
+"""Well above the rounding that builds up in a forward pass, and well below any tolerance."""
+
+
+class Plain:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._model = load_model(plan.model, plan.model_folder)
+        self._named = list_tensors(self._model.module)
+        self._refuse_another_model()
+        self.tensors = {named.name: named.tensor for named in self._named}
+        self.parameters = {n.name: n.tensor for n in self._named if not n.is_buffer}
+        self._rules = parameter_rules(plan.settings["optimizer"], plan.layout["parameters"])
+        self._optimizers: dict[str, torch.optim.Optimizer] = {}
+
+        firsts: dict[nn.Module, str] = {}
+        modules = self._model.module.named_modules(remove_duplicate=False)
+        self.boundaries = find_boundaries(
+            plan, {path: firsts.setdefault(module, path) for path, module in modules}
+        )
+
+    def _refuse_another_model(self) -> None:
+        ours = {named.name: list(named.tensor.shape) for named in self._named}
+        theirs = {name: entry["shape"] for name, entry in self._plan.layout["parameters"].items()}
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise UserError(
+                    f"`{self._model.name}` has changed since the program was compiled",
+                    note=f"`{name}` is {ours.get(name, 'missing')} in the model "
+                    f"and {theirs.get(name, 'missing')} in the program",
+                    help="compile again",
+                )
+
+    def start_from(self, read: Callable[[str], Tensor | None]) -> None:
+        """Take the program's values. It has none for buffers that it neither uses nor saves."""
+        for named in self._named:
+            values = read(named.name)
+            if values is None:
+                values = self._model.buffer_values.get(named.name, torch.zeros(named.tensor.shape))
+            values = values.to(named.tensor.dtype)
+            if not named.is_buffer:
+                values = nn.Parameter(values, named.tensor.requires_grad)
+            vars(values).update(vars(named.tensor))
+            torch.utils.swap_tensors(named.tensor, values)  # The module may hold it in a list too.
+
+    def run(self, batch: Batch) -> Values:
+        """The forward and backward of one step, with everything that is compared."""
+        tokens = sum(int((targets != IGNORED_TARGET).sum()) for _, targets in batch.values())
+        last = len(self._plan.graph.calls) - 1
+        values: Values = {}
+        losses = []
+        with torch.enable_grad(), dropout.without_dropout(dropout.IN_MODEL):
+            for sample, (ids, targets) in batch.items():
+                watched = self.boundaries if sample.micro_batch in self._plan.watched else []
+                with _Taps(self._model.module, watched) as taps:
+                    logits = self._model.forward(ids)
+                logits = logits.flatten(0, 1).to(torch.get_default_dtype())
+                loss = F.cross_entropy(logits, targets.flatten(), reduction="sum")
+                del logits
+                if loss.requires_grad:
+                    (loss / tokens).backward()
+                losses.append(loss.detach())
+                values[Key("loss", last, sample=sample)] = loss.detach()
+                values.update(taps.values(sample))
+        gradients = []
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                gradients.append(norm(parameter.grad))
+                values[Key("gradient", name)], parameter.grad = parameter.grad, None
+        values[Key("loss")] = torch.stack(losses).double().sum() / tokens
+        values[Key("gradient norm")] = torch.tensor(gradients, dtype=torch.float64).norm()
+        return values
+
+    def run_in_fp64(self, batch: Batch) -> Values:
+        default = torch.get_default_dtype()
+        try:
+            torch.set_default_dtype(torch.float64)
+            with self._changed(self.tensors, _widen), _InFp64():
+                return self.run(batch)
+        except (RuntimeError, TypeError, AssertionError):
+            return {}  # A user's kernel may take fp32 alone. The nudged runs remain.
+        finally:
+            torch.set_default_dtype(default)
+
+    def run_nudged(self, batch: Batch, sign: int) -> Values:
+        """With every weight moved a little, one way or the other."""
+        generator = torch.Generator().manual_seed(0)
+
+        def nudge(weight: Tensor) -> Tensor:
+            noise = torch.randn(weight.shape, generator=generator)
+            return weight * (1 + sign * NUDGE * noise) if weight.is_floating_point() else weight
+
+        with self._changed(self.parameters, nudge):
+            return self.run(batch)
+
+    @staticmethod
+    @contextmanager
+    def _changed(
+        tensors: Mapping[str, Tensor], change: Callable[[Tensor], Tensor]
+    ) -> Iterator[None]:
+        kept = {tensor: tensor.data for tensor in tensors.values()}
+        try:
+            for tensor, data in kept.items():
+                tensor.data = change(data)
+            yield
+        finally:
+            for tensor, data in kept.items():
+                tensor.grad, tensor.data = None, data
+
+    def update(self, name: str, gradient: Tensor, total_norm: float, step: int) -> None:
+        """Clip one parameter's gradient and take torch.optim's step."""
+        settings, parameter = self._plan.settings, self.parameters[name]
+        options, (lr_scale, decay) = settings["optimizer"], self._rules[name]
+        if name not in self._optimizers:
+            adam = {"betas": tuple(options["betas"]), "eps": options["eps"]}
+            kinds: dict[str, Callable[..., torch.optim.Optimizer]] = {
+                "adamw": partial(torch.optim.AdamW, **adam),
+                "adam": partial(torch.optim.Adam, **adam),
+                "sgd": partial(torch.optim.SGD, momentum=options["momentum"]),
+            }
+            self._optimizers[name] = kinds[options["name"]]([parameter], weight_decay=decay)
+        parameter.grad = gradient
+        if (limit := settings["train"]["grad_clip"]) is not None:
+            nn.utils.clip_grads_with_norm_([parameter], limit, torch.tensor(total_norm))
+        self._optimizers[name].param_groups[0]["lr"] = lr_scale * learning_rate(step, settings)
+        self._optimizers[name].step()
+        parameter.grad = None
+
+
+class _Taps(ExitStack):
+    """While entered, records the tensors that boundaries name, and later their gradients."""
+
+    def __init__(self, root: nn.Module, boundaries: Sequence[Boundary]) -> None:
+        super().__init__()
+        self._boundaries = boundaries
+        self._turns: Counter[tuple[str, str]] = Counter()
+        self._seen: dict[tuple[Tap, str], Tensor] = {}
+        self._taps: dict[str, set[Tap]] = defaultdict(set)
+        for tap in (tap for boundary in boundaries for tap in boundary.taps):
+            self._taps[tap.module].add(tap)
+        for path in self._taps:
+            module = root.get_submodule(path)
+            before = partial(self._record, path, "argument")
+            self.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            after = partial(self._record_result, path)
+            self.enter_context(module.register_forward_hook(after))
+
+    def _record_result(self, path: str, module: nn.Module, _: object, result: object) -> None:
+        self._record(path, "result", module, result)
+
+    def _record(self, path: str, side: str, _: nn.Module, *passed: object) -> None:
+        turn = self._turns[path, side]
+        self._turns[path, side] += 1
+        for tap in (tap for tap in self._taps[path] if (tap.side, tap.turn) == (side, turn)):
+            tensors = {
+                tensor
+                for tensor in _tensors_in(passed)
+                if tensor.shape == tap.type.shape and tensor.is_floating_point()
+            }
+            if len(tensors) == 1:
+                tensor = tensors.pop()
+                self._keep(tap, "forward", tensor)
+                if tensor.requires_grad:
+                    tensor.register_hook(partial(self._keep, tap, "backward"))
+
+    def _keep(self, tap: Tap, phase: str, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            self._seen[tap, phase] = tensor.detach().clone()
+
+    def values(self, sample: Sample) -> Iterator[tuple[Key, Tensor]]:
+        for boundary in self._boundaries:
+            for tap in boundary.taps:
+                tensor = self._seen.get((tap, boundary.phase))
+                if tensor is not None and self._turns[tap.module, tap.side] == tap.turns:
+                    yield Key.of(boundary, sample), tensor
+                    break
+        self._seen.clear()
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype == torch.float32 else value
+    if isinstance(value, list | tuple):
+        return [_widen(item) for item in value]
+    return torch.float64 if value is torch.float32 else value
+
+
+class _InFp64(TorchDispatchMode):
+    """Models cast to fp32 for their norms and softmax, meaning the highest precision."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {name: _widen(value) for name, value in (kwargs or {}).items()}
+        kept = 1 if func.is_view or func._schema.is_mutable else 0
+        return func(*args[:kept], *_widen(args[kept:]), **kwargs)

@@ -1,0 +1,114 @@
+"""Whether this machine has the devices and the memory for a check, from the IR alone."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from shardwright.backends.runtime.optimizer import moment_kinds
+from shardwright.compiler.check.plan import Plan
+from shardwright.ir.diagnostics import Location, UserError
+from shardwright.ir.graph import Graph
+from shardwright.ir.program import Run, Stage
+
+PROCESS_BYTES = 200e6
+"""What Python and torch take in each process."""
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_FIX = (
+    "check a smaller config in the same layout, with fewer or narrower layers or a shorter "
+    "train.seq_len: it compiles to the same code"
+)
+
+
+def choose_device(plan: Plan, requested: str | None) -> str:
+    gpus = 0 if requested == "cpu" else torch.cuda.device_count()
+    if requested == "cuda" and gpus < plan.ranks:
+        raise UserError(
+            f"the program needs a GPU for each rank, {plan.ranks} in all; this machine has {gpus}",
+            at=Location("command line", text="--device cuda"),
+            help="pass --device cpu, or compile for fewer ranks",
+        )
+    return "cuda" if gpus >= plan.ranks else "cpu"
+
+
+def require_memory(plan: Plan, device: str) -> None:
+    stages = [_rank_bytes(plan, stage) for stage in plan.program.stages]
+    ranks = plan.ranks * PROCESS_BYTES
+    if device == "cpu":
+        ranks += sum(stages) * plan.ranks / len(stages)
+    else:
+        size = min(torch.cuda.get_device_properties(i).total_memory for i in range(plan.ranks))
+        if max(stages) > size:
+            message = f"a rank needs about {_gb(max(stages))}, but a GPU here has {_gb(size)}"
+            raise UserError(message, at=Location(str(plan.out)), help=_FIX)
+    plain, free = _plain_bytes(plan), available_memory()
+    if ranks + plain > free:
+        raise UserError(
+            f"the check needs about {_gb(ranks + plain)} of memory, "
+            f"but this machine has {_gb(free)} free",
+            at=Location(str(plan.out)),
+            note=f"the program takes {_gb(ranks)}, and the plain model {_gb(plain)}",
+            help=_FIX,
+        )
+
+
+def available_memory() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError):
+        for line in Path("/proc/meminfo").read_text().splitlines():
+            if line.startswith("MemAvailable:"):
+                limits.append(int(line.split()[1]) * 1024)
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def _rank_bytes(plan: Plan, stage: Stage) -> float:
+    graph, moments = plan.graph, len(moment_kinds(plan.settings["optimizer"]))
+    state = 0.0
+    for bucket in stage.buckets:
+        # ZeRO divides the moments from stage 1, the gradients from 2 and the weights from 3.
+        moment, gradient, weight = (
+            1 / graph.mesh.size("dp") if bucket.zero >= first else 1 for first in (1, 2, 3)
+        )
+        for parameter in (graph.parameters[name] for name in bucket.parameters):
+            training = gradient + moments * moment if parameter.role == "trainable" else 0
+            state += parameter.type.nbytes * (weight + training)
+
+    saved = dict.fromkeys(stage.chunks, 0)
+    for call in graph.calls:
+        if call.chunk in saved:
+            saved[call.chunk] += sum(v.type.nbytes for v in graph.block_of(call).saved("forward"))
+    live = peak = 0
+    for run in stage.step:
+        if isinstance(run, Run):
+            live += {"forward": 1, "backward": -1}.get(run.phase, 0) * saved[run.chunk]
+            peak = max(peak, live)
+    return state + peak + len(plan.watched) * plan.boundary_bytes / len(plan.program.stages)
+
+
+def _plain_bytes(plan: Plan) -> float:
+    """At its largest, while the fp64 run stands beside the fp32 one."""
+    moments = len(moment_kinds(plan.settings["optimizer"]))
+    state = sum(
+        4 * math.prod(entry["shape"]) * (6 + moments if entry["role"] == "trainable" else 3)
+        for entry in plan.layout["parameters"].values()
+    )
+    records = len(plan.watched) * plan.graph.mesh.size("dp") * plan.boundary_bytes
+    return PROCESS_BYTES + state + 3 * records + _activation_bytes(plan.folded)
+
+
+def _activation_bytes(graph: Graph) -> int:
+    """Autograd keeps about half of all results, which in fp64 is the size of all in fp32."""
+    sizes = {
+        name: sum(v.type.nbytes for op in block.ops() if op.kind != "weight" for v in op.results)
+        for name, block in graph.blocks.items()
+    }
+    return sum(sizes[call.block] for call in graph.calls)
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"

@@ -1,0 +1,249 @@
+"""The program and the plain model, step by step."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from shardwright.backends.runtime.boxes import find_boxes
+from shardwright.compiler.check.job import START_SECONDS, Fault, Job, Launcher, start_job
+from shardwright.compiler.check.measure import (
+    EPSILON,
+    Key,
+    Kind,
+    Measurement,
+    Sample,
+    Values,
+    Whole,
+    Yardstick,
+    assemble,
+    distance,
+    measure,
+    norm,
+)
+from shardwright.compiler.check.messages import Piece, Record
+from shardwright.compiler.check.plain import Plain
+from shardwright.compiler.check.plan import PHASES, Plan, read_plan
+from shardwright.compiler.check.report import Report
+from shardwright.compiler.check.resources import choose_device, require_memory
+from shardwright.compiler.launch import start_in_background
+from shardwright.ir.diagnostics import UserError
+from shardwright.ir.graph import Phase
+from shardwright.ir.types import PARTIAL, Shard, TensorType
+
+ANOTHER_VALUE = 0.05
+"""A boundary value that is this far off, while the loss and all gradients agree, is not wrong: it
+is another value than the plain model has there, as after an edit that moves work between calls."""
+_AT_BOUNDARIES = ("output", "input gradient")
+
+
+def check(
+    out: Path,
+    *,
+    steps: int = 3,
+    device: str | None = None,
+    timeout: float | None = None,
+    say: Callable[[str], None] = lambda line: None,
+    launcher: Launcher = start_in_background,
+) -> Report:
+    """Train the program in `out` beside the plain model. Wrong input raises `UserError`."""
+    plan = read_plan(out)
+    device = choose_device(plan, device)
+    require_memory(plan, device)
+    steps = min(steps, plan.settings["train"]["steps"])
+    report = Report(plan)
+    say(report.heading(steps, device))
+    with start_job(plan, device, launcher) as job:
+        comparison = _Comparison(plan, job, Plain(plan), report, timeout)
+        try:
+            job.connect()
+            for step in range(1, steps + 1):
+                say(comparison.take_step(step))
+        except Fault as fault:
+            report.fault = fault
+    return report
+
+
+class _Comparison:
+    def __init__(
+        self, plan: Plan, job: Job, plain: Plain, report: Report, timeout: float | None
+    ) -> None:
+        self._plan, self._job, self._plain, self._report = plan, job, plain, report
+        self._timeout = timeout
+        self._places = [plan.coordinates(rank) for rank in range(plan.ranks)]
+        self._step = 0
+
+    def take_step(self, step: int) -> str:
+        """Returns a line that says how it went; raises `Fault` where the two part."""
+        job, plain, self._step = self._job, self._plain, step
+        batch = self._next_batch()
+        started = time.monotonic()
+        expected = plain.run(batch)
+        # The ranks repeat some of that work, and may share one core.
+        seconds = self._timeout or 60 + (10 + self._plan.ranks) * (time.monotonic() - started)
+        loss, grad_norm = (float(expected[Key(kind)]) for kind in ("loss", "gradient norm"))
+        if not math.isfinite(loss + grad_norm):
+            raise UserError(
+                f"the plain model itself has loss {loss} and gradient norm {grad_norm} "
+                f"in step {step}, so there is nothing to compare",
+                help="check fewer steps, or lower optimizer.lr" if step > 1 else None,
+            )
+        yardstick = Yardstick(
+            expected, partial(plain.run_in_fp64, batch), partial(plain.run_nudged, batch)
+        )
+
+        losses = job.run_to("gradients", seconds)
+        norms: list[float] = []
+        found = [
+            *self._boundaries(expected),
+            *self._loss(losses, expected),
+            *self._gradients(expected, norms),
+        ]
+        yardstick.apply(found)
+        if all(each.agrees for each in found if each.key.kind not in _AT_BOUNDARIES):
+            others = {m.key[:3] for m in found if not m.agrees and m.error > ANOTHER_VALUE}
+            found = [each for each in found if each.key[:3] not in others]
+        self._report.add(found)
+
+        allowed = self._update_plain(math.hypot(*norms))
+        results = job.run_to("update", seconds)
+        kinds: tuple[Kind, ...] = ("loss", "gradient norm")
+        found = [
+            self._number(Key(kind), numbers, expected)
+            for kind, numbers in zip(kinds, zip(*results, strict=True), strict=True)
+        ]
+        yardstick.apply(found)
+        self._report.add([*found, *self._updates(allowed)])
+        return (
+            f"step {step}  loss {results[0][0]:.6f} (plain {loss:.6f})  "
+            f"grad_norm {results[0][1]:.6g} (plain {grad_norm:.6g})"
+        )
+
+    def _next_batch(self) -> dict[Sample, tuple[Tensor, Tensor]]:
+        plan = self._plan
+        orders = plan.result_counts(), plan.watched, plan.has_dropout
+        batches = self._job.run_to("batch", max(self._timeout or 0, START_SECONDS), orders)
+        if self._step == 1:
+            self._plain.start_from(self._starting_values)
+        batch: dict[Sample, tuple[Tensor, Tensor]] = {}
+        for place, micro_batches in zip(self._places, batches, strict=True):
+            for index, tokens in enumerate(micro_batches):
+                batch.setdefault(Sample(place["dp"], index), tokens)
+        return batch
+
+    def _starting_values(self, name: str) -> Tensor | None:
+        whole = self._fetch("weights", name)
+        if whole and whole.spread:
+            raise self._report.unequal_start(name, whole.outlier)
+        return whole.values if whole else None
+
+    def _fetch(self, request: str, name: str) -> Whole | None:
+        answers = enumerate(self._job.ask(request, name))
+        pieces = [(rank, piece) for rank, answer in answers for piece in answer]
+        return assemble(self._plain.tensors[name].shape, pieces)
+
+    def _boundaries(self, expected: Values) -> Iterator[Measurement]:
+        last = len(self._plan.graph.calls) - 1
+        for micro_batch in self._plan.watched:
+            results: dict[tuple[int, int, Phase], dict[int, list[Tensor]]] = {}
+            for rank, records in enumerate(self._job.ask("records", micro_batch)):
+                for call, phase, tensors in self._attribute(rank, records):
+                    results.setdefault((self._places[rank]["dp"], call, phase), {})[rank] = tensors
+            for dp in range(self._plan.graph.mesh.size("dp")):
+                sample = Sample(dp, micro_batch)
+                wanted = [(Key.of(b, sample), b.phase, b.type) for b in self._plain.boundaries]
+                loss = self._plan.graph.block_of(self._plan.graph.calls[last]).forward.outputs[0]
+                wanted.append((Key("loss", last, sample=sample), "forward", loss.type))
+                for key, phase, local in wanted:
+                    assert isinstance(key.subject, int)
+                    by_rank = results.get((dp, key.subject, phase), {})
+                    if key in expected and (whole := self._join(by_rank, key.position, local)):
+                        yield measure(self._step, key, whole, expected[key])
+
+    def _attribute(
+        self, rank: int, records: Sequence[Record]
+    ) -> Iterator[tuple[int, Phase, list[Tensor]]]:
+        """Under any schedule, one micro-batch meets a stage's calls in their order."""
+        stage = self._places[rank]["pp"]
+        for phase in PHASES:
+            calls = self._plan.calls_of(stage, phase)
+            planned = [self._plan.function(call, phase) for call in calls]
+            ran = [record for record in records if record.function.endswith(f"_{phase}")]
+            if [record.function for record in ran] != planned:
+                self._report.note_other_calls(stage, phase)
+                continue
+            for call, record in zip(calls, ran, strict=True):
+                yield call, phase, record.results
+
+    def _join(
+        self, results: Mapping[int, list[Tensor]], position: int, local: TensorType
+    ) -> Whole | None:
+        """One result of a call, from the ranks that ran it; None if it is not as compiled."""
+        mesh = self._plan.graph.mesh
+        parts = {rank: each[position] for rank, each in results.items() if position < len(each)}
+        if len(parts) != mesh.size("tp") or any(p.shape != local.shape for p in parts.values()):
+            return None
+        if local.placement("tp") is PARTIAL:
+            return Whole(torch.stack(list(parts.values())).sum(0))
+        shards = {
+            axis: {"dim": placement.dim, **asdict(placement.tiling)}
+            for axis, placement in local.placements
+            if isinstance(placement, Shard)
+        }
+        entry = {"shape": local.global_shape, "shards": shards}
+        pieces = []
+        for rank, part in parts.items():
+            places = {axis: (self._places[rank][axis], mesh.size(axis)) for axis in shards}
+            for box in find_boxes(entry, places, range(local.numel)):
+                pieces.append((rank, Piece(box.offsets, box.view(part.flatten()))))
+        return assemble(local.global_shape, pieces)
+
+    def _loss(self, losses: Sequence[float | None], expected: Values) -> Iterator[Measurement]:
+        """The step's loss, as the ranks hand it to the optimizer."""
+        terms = (
+            loss or 0.0 for loss, place in zip(losses, self._places, strict=True) if not place["tp"]
+        )
+        yield self._number(Key("loss"), [sum(terms)], expected)
+
+    def _number(self, key: Key, numbers: Sequence[float], expected: Values) -> Measurement:
+        tensors = torch.tensor(numbers, dtype=torch.float64)
+        whole = assemble((), [(rank, Piece((), each)) for rank, each in enumerate(tensors)])
+        assert whole is not None
+        return measure(self._step, key, whole, expected[key])
+
+    def _gradients(self, expected: Values, norms: list[float]) -> Iterator[Measurement]:
+        """Also collects the norms of the program's. A side that has no gradient counts as zero."""
+        for name, parameter in self._plain.parameters.items():
+            key, found = Key("gradient", name), self._fetch("grads", name)
+            if found or key in expected:
+                zeros = torch.zeros(()).expand(parameter.shape)
+                found = found or Whole(zeros)
+                norms.append(norm(found.values))
+                yield measure(self._step, key, found, expected.get(key, zeros))
+
+    def _update_plain(self, total_norm: float) -> dict[str, tuple[float, float]]:
+        """Step on the program's own gradients, since Adam turns a zero one's rounding into a step.
+
+        Returns how far each parameter has moved, and its own rounding.
+        """
+        allowed = {}
+        for name, parameter in self._plain.parameters.items():
+            before = parameter.detach().clone()
+            if gradient := self._fetch("grads", name):
+                self._plain.update(name, gradient.values, total_norm, self._step)
+            allowed[name] = distance(parameter.detach(), before), EPSILON * norm(before)
+        return allowed
+
+    def _updates(self, allowed: Mapping[str, tuple[float, float]]) -> Iterator[Measurement]:
+        """Also gives the plain model the program's weights, so that no error builds up."""
+        for name, (moved, rounding) in allowed.items():
+            if found := self._fetch("weights", name):
+                ours = self._plain.parameters[name].detach()
+                key = Key("update", name)
+                yield measure(self._step, key, found, ours, size=moved, slack=rounding)
+                ours.copy_(found.values)
