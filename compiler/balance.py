@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from shardwright.ir import paths
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.graph import Graph
 from shardwright.passes.costs import work
@@ -20,8 +21,8 @@ def balanced_cuts(graph: Graph, chunks: int) -> tuple[str, ...]:
         raise UserError(
             f"the model cannot be cut into {chunks} pipeline chunks",
             key="parallel.pp",
-            note=f"it has {len(points) + 1} parts: its layers, and what lies around them",
-            help="use fewer stages, or name modules inside the layers with `cut before`",
+            note=f"it has {len(points) + 1} parts: those of its layers, and what lies around them",
+            help="use fewer stages or chunks, or name smaller modules with `cut before`",
         )
     block_work = {name: work(block.forward) for name, block in graph.blocks.items()}
     before = [0, *accumulate(block_work[call.block] + 1 for call in graph.calls)]
@@ -40,6 +41,20 @@ def balanced_cuts(graph: Graph, chunks: int) -> tuple[str, ...]:
         with_layers = best(between_layers)
         cuts = cuts if slowest(cuts) < _WORTH_AN_EMPTY_STAGE * slowest(with_layers) else with_layers
     return tuple(points[index] for index in cuts)
+
+
+def cuts_within_layers(graph: Graph) -> tuple[str, ...]:
+    """Each sub-module of a layer that follows one with a matrix, such as the norm before an MLP."""
+    cuts = []
+    for call in (call for call in graph.calls if call.layer):
+        has_matrix: dict[str, bool] = {}
+        for op in graph.block_of(call).forward.ops:
+            module = paths.absolute(op.origin.module, call.module)
+            inside = [p for p in paths.prefixes(module) if p.startswith(f"{call.module}.")]
+            if op.kind == "weight" and inside:
+                has_matrix[inside[0]] = has_matrix.get(inside[0]) or op.result.ndim >= 2
+        cuts += [child for earlier, child in pairwise(has_matrix) if has_matrix[earlier]]
+    return tuple(cuts)
 
 
 def _partition(totals: Sequence[int], parts: int) -> list[int]:

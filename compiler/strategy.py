@@ -29,6 +29,8 @@ _SPLIT_STATEMENTS: dict[SplitKind, str] = {
     "none": "replicate {}",
 }
 _SPLIT_WORDS = {"column": "split by column", "row": "split by row", "none": "replicated"}
+_DEFAULT_CHUNKS = {"interleaved": 2, "zbv": 2}
+"""The schedules that put several chunks on a stage."""
 
 
 def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
@@ -40,7 +42,8 @@ def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
         for patterns in (each for file in files for each in file.shards):
             _check_whole_model(patterns, tree)
     splits = _splits(files, settings, tree)
-    cuts = _cuts(files, settings, tree)
+    chunks = _chunks(settings)
+    cuts = _cuts(files, settings, tree, chunks)
     recompute: Places = {}
     if settings["memory.recompute"] == LISTED_MODULES:
         recompute = _agreed([file.recompute for file in files], tree, "what to recompute")
@@ -49,14 +52,13 @@ def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
         "cut": cuts,
         "recompute": recompute,
     }
-    chunks = settings["parallel.chunks"]
     return Strategy(
         mesh=mesh,
         zero=settings["parallel.zero"],
         schedule=settings["parallel.schedule"],
         chunks=chunks,
         micro_batches=_micro_batches(settings, mesh),
-        sequence=settings["parallel.sequence"],
+        sequence=_sequence(settings),
         attention=settings["backend.attention"],
         splits={path: kind for path, (kind, _) in splits.items()},
         cuts=tuple(cuts) if cuts or mesh.size("pp") * chunks == 1 else None,
@@ -82,7 +84,7 @@ def format_strategy(strategy: Strategy, module: nn.Module) -> str:
         if len(patterns) > 1 or tree.in_order(strategy.cuts) != list(strategy.cuts):
             patterns = list(map(quote_path, strategy.cuts))
         lines.append("cut before " + ", ".join(patterns))
-    chunks = f" chunks {strategy.chunks}" if strategy.chunks > 1 else ""
+    chunks = f" chunks {strategy.chunks}" if strategy.schedule in _DEFAULT_CHUNKS else ""
     lines.append(f"schedule {strategy.schedule}{chunks}")
     lines.append(f"shard {EVERYTHING} over dp zero {strategy.zero}")
     recomputed = [EVERYTHING] if strategy.recompute == "full" else tree.compress(strategy.recompute)
@@ -123,8 +125,8 @@ class _Settings:
             _check_agreement(earlier, setting)
             if loaded.source(setting.key) == "file":
                 _check_agreement(self._configured(setting.key), setting)
-        if self.is_switched_off("parallel.tp"):
-            self._stated.pop("parallel.sequence", None)
+        if self.contradicts_statement("parallel.schedule") and not _allows_chunks(self):
+            self._stated.pop("parallel.chunks", None)  # They were part of that statement.
         for key in self._stated:
             if self[key] != LISTED_MODULES:
                 refuse_unsupported(key, self[key], self._setting(key).at)
@@ -140,6 +142,9 @@ class _Settings:
 
     def is_stated(self, key: str) -> bool:
         return key in self._stated
+
+    def is_set(self, key: str) -> bool:
+        return self.is_stated(key) or self.loaded.source(key) != "default"
 
     def contradicts_statement(self, key: str) -> bool:
         return self.is_stated(key) and self._stated[key].value != self[key]
@@ -198,6 +203,42 @@ def _micro_batches(settings: _Settings, mesh: Mesh) -> int:
     return batch // unit
 
 
+def _allows_chunks(settings: _Settings) -> bool:
+    schedule, chunks = settings["parallel.schedule"], settings["parallel.chunks"]
+    return bool(schedule == "interleaved" or chunks == _DEFAULT_CHUNKS.get(schedule, 1))
+
+
+def _chunks(settings: _Settings) -> int:
+    key, schedule = "parallel.chunks", settings["parallel.schedule"]
+    usual = _DEFAULT_CHUNKS.get(schedule, 1)
+    if not settings.is_set(key):
+        return usual
+    if not _allows_chunks(settings):
+        raise UserError(
+            f"the schedule `{schedule}` puts {_count(usual, 'chunk')} on each stage, "
+            f"not {settings[key]}",
+            at=settings.places(key, "parallel.schedule"),
+            key=key,
+            help="leave `chunks` out, or use the schedule `interleaved`, which takes any number",
+        )
+    return int(settings[key])
+
+
+def _sequence(settings: _Settings) -> bool:
+    key = "parallel.sequence"
+    if not settings[key] or settings.is_switched_off("parallel.tp"):
+        return False
+    if settings["parallel.tp"] == 1:
+        raise UserError(
+            "there is no tp axis to split the sequence over",
+            at=settings.places(key),
+            key=key,
+            note="`parallel.tp` is 1",
+            help="set parallel.tp=2, or leave sequence parallelism out",
+        )
+    return True
+
+
 def _check_whole_model(patterns: Sequence[Pattern], tree: ModuleTree) -> None:
     modules = [tree.modules[path] for pattern in patterns for path in tree.match(pattern)]
     if any(pattern.text == EVERYTHING for pattern in patterns):
@@ -234,7 +275,9 @@ def _splits(
     return splits
 
 
-def _cuts(files: Sequence[Statements], settings: _Settings, tree: ModuleTree) -> Places:
+def _cuts(
+    files: Sequence[Statements], settings: _Settings, tree: ModuleTree, chunks: int
+) -> Places:
     keys = ("parallel.pp", "parallel.chunks")
     patterns = [pattern for file in files for pattern in file.cuts]
     if (
@@ -244,23 +287,25 @@ def _cuts(files: Sequence[Statements], settings: _Settings, tree: ModuleTree) ->
     ):
         return {}
     cuts = _agreed([file.cuts for file in files], tree, "where to cut")
-    stages, chunks = (settings[key] for key in keys)
-    if stages == 1:
-        raise _missing_axis("pp", "cut the model for", patterns[0])
+    stages = settings["parallel.pp"]
     if len(cuts) == stages * chunks - 1:
         return cuts
+    if stages * chunks == 1:
+        raise _missing_axis("pp", "cut the model for", patterns[0])
+    if settings.is_overridden("parallel.schedule") and (len(cuts) + 1) % stages == 0:
+        return {}  # the cuts are for a schedule with another number of chunks
     if any(settings.is_overridden(key) and not settings.is_stated(key) for key in keys):
         return {}  # the cuts imply another pipeline than the command line's, which wins
     pipeline = f"pp={stages}" + (f" with {chunks} chunks" if chunks > 1 else "")
     raise UserError(
-        f"{pipeline} needs {_cut_count(stages * chunks - 1)}, but the strategy has {len(cuts)}",
+        f"{pipeline} needs {_count(stages * chunks - 1, 'cut')}, but the strategy has {len(cuts)}",
         at=[*settings.places(*keys), patterns[-1].at],
         help="name one module for each cut, or leave `cut` out to have the stages balanced",
     )
 
 
-def _cut_count(count: int) -> str:
-    return "1 cut" if count == 1 else f"{count} cuts"
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _agreed(lists: Sequence[Sequence[Pattern]], tree: ModuleTree, question: str) -> Places:

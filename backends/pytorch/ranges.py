@@ -42,6 +42,8 @@ class Statement:
 
     template: str
     numbers: tuple[int, ...] = ()
+    phase: str = ""
+    """The phase that it runs, if any."""
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,11 @@ def named_buckets(graph: Graph, stage: Stage) -> dict[str, str]:
     }
 
 
+def of_chunk(name: str, stage: Stage, chunk: int) -> str:
+    """Chunks are counted within the stage, so that stages can share code."""
+    return f"{name}_{stage.chunks.index(chunk)}" if len(stage.chunks) > 1 else name
+
+
 def add_aliases(out: Lines, body: Lines) -> None:
     """Give short names to those of the stage's attributes that `body` indexes."""
     aliases = {"buckets": "self.buckets", "saved": "self.saved[batch.index]"}
@@ -62,7 +67,7 @@ class Routines:
         self.attributes = named_buckets(self.graph, stage)
 
     def name(self, phase: Phase, chunk: int) -> str:
-        return f"{phase}_{chunk}" if len(self.stage.chunks) > 1 else phase
+        return of_chunk(phase, self.stage, chunk)
 
     def bucket(self, name: str) -> str:
         if name in self.attributes:
@@ -162,7 +167,7 @@ class Routines:
         own, key = (
             ("buckets[i]", "i") if loop else (self.bucket(call.name), literal(call.name).text)
         )
-        number = plus("i", index - self.place[call.name]) if loop else index
+        number = ("i" if index == self.place[call.name] else "self.calls[i]") if loop else index
         given = {"batch": "batch", "scalars": f"{own}.scalars", "seeds": f"batch.seeds({number})"}
         earlier = list(block.phases)[: list(block.phases).index(phase)]
         leading, trailing = blocks.context(block.phases[phase])

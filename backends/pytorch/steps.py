@@ -1,10 +1,10 @@
 """A stage's `step`: its schedule, as loops over micro-batches."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from shardwright.backends.pytorch.ranges import Loop, Statement, plus, range_text, roll
-from shardwright.backends.pytorch.routines import Routines, add_aliases
+from shardwright.backends.pytorch.routines import Routines, add_aliases, of_chunk
 from shardwright.backends.pytorch.source import Lines, literal
 from shardwright.ir.graph import Phase
 from shardwright.ir.program import (
@@ -19,6 +19,13 @@ from shardwright.ir.program import (
     Update,
     WaitExchange,
     message_types,
+)
+
+_SECTIONS = (
+    "Warm-up: forwards fill the pipeline.",
+    "Steady state: forwards and backwards take turns.",
+    "Cool-down: the remaining gradients.",
+    "Finish what is in flight, and update the weights.",
 )
 
 
@@ -39,7 +46,13 @@ class Step:
         """For each kind of message that arrives, the name and value of its description."""
 
     def link(self, peer: int) -> str:
-        return {-1: "upstream", 1: "downstream"}.get(peer - self.index, f"stage_{peer}")
+        """With several chunks, a link may close a ring or carry activations both ways."""
+        stages = len(self.program.stages)
+        is_next = peer > self.index if stages == 2 else peer == (self.index + 1) % stages
+        names = ("upstream", "downstream") if len(self.stage.chunks) == 1 else ("left", "right")
+        if not is_next and peer != (self.index - 1) % stages:
+            return f"stage_{peer}"
+        return names[is_next]
 
     def method(self, out: Lines) -> None:
         body = Lines()
@@ -48,8 +61,13 @@ class Step:
             if is_sweep:
                 for sweep in (item for item in group if isinstance(item, Sweep)):
                     routines.sweep(body, sweep, None)
-            else:
-                _write(body, roll([self._statement(item, routines) for item in group]))
+                continue
+            rolled = roll(list(self._statements(list(group), routines)))
+            for label, items in _sections(rolled) if self.peers else [("", rolled)]:
+                if label:
+                    body.add("")
+                    body.comment(label)
+                _write(body, items)
 
         phases: tuple[Phase, ...] = ("forward", "backward")
         cuts = sorted({cut for chunk in self.stage.chunks for cut in (chunk - 1, chunk)})
@@ -69,17 +87,25 @@ class Step:
         return 0 <= cut < self.graph.chunks - 1 and bool(message_types(self.graph, phase, cut))
 
     def _mailbox(self, phase: Phase, cut: int) -> str:
-        if len(self.stage.chunks) > 1:
-            return f"{'activations' if phase == 'forward' else 'gradients'}_{cut}"
-        side = "output" if cut in self.stage.chunks else "input"
-        return f"{side}s" if phase == "forward" else f"{side}_grads"
+        side, chunk = ("output", cut) if cut in self.stage.chunks else ("input", cut + 1)
+        return of_chunk(f"{side}s" if phase == "forward" else f"{side}_grads", self.stage, chunk)
+
+    def _statements(self, items: Sequence[Instruction], routines: Routines) -> Iterator[Statement]:
+        """A link's `start` waits for its last batch, and its `exchange` for the new one too."""
+        for before, item, after in zip([None, *items], items, [*items[1:], None], strict=False):
+            if isinstance(item, StartExchange):
+                is_awaited = after == WaitExchange(item.peer)
+                yield self._exchange(item, "exchange" if is_awaited else "start")
+            elif not isinstance(item, WaitExchange) or not any(
+                isinstance(other, StartExchange) and other.peer == item.peer
+                for other in (before, after)
+            ):
+                yield self._statement(item, routines)
 
     def _statement(self, instruction: Instruction, routines: Routines) -> Statement:
         match instruction:
             case Run():
                 return self._run(instruction, routines.name(instruction.phase, instruction.chunk))
-            case StartExchange():
-                return self._exchange(instruction)
             case WaitExchange(peer):
                 return Statement(f"self.{self.link(peer)}.wait()")
             case BucketOp():
@@ -109,9 +135,9 @@ class Step:
         elif is_last and phase == "backward":
             arguments.append("batch.loss_scale")
         template = f"{assignment}self.{method}({', '.join(arguments)})"
-        return Statement(template, (run.micro_batch,) * template.count("{}"))
+        return Statement(template, (run.micro_batch,) * template.count("{}"), phase)
 
-    def _exchange(self, exchange: StartExchange) -> Statement:
+    def _exchange(self, exchange: StartExchange, method: str) -> Statement:
         sent = [f"{self._mailbox(m.phase, m.cut)}.pop({{}})" for m in exchange.sends]
         arguments, assignment = [f"send={' + '.join(sent)}"] if sent else [], ""
         if exchange.receives:
@@ -119,15 +145,36 @@ class Step:
             mailbox = self._mailbox(message.phase, message.cut)
             arguments.append(f"receive={mailbox.upper()}")
             assignment = f"{mailbox}[{{}}] = "
-        template = f"{assignment}self.{self.link(exchange.peer)}.start({', '.join(arguments)})"
+        template = f"{assignment}self.{self.link(exchange.peer)}.{method}({', '.join(arguments)})"
         return Statement(
             template, tuple(m.micro_batch for m in (*exchange.receives, *exchange.sends))
         )
 
 
-def _numbers(items: Sequence[Statement | Loop]) -> Iterator[int]:
+def _flattened(items: Sequence[Statement | Loop]) -> Iterator[Statement]:
     for item in items:
-        yield from item.numbers if isinstance(item, Statement) else _numbers(item.body)
+        yield from [item] if isinstance(item, Statement) else _flattened(item.body)
+
+
+def _sections(items: Sequence[Statement | Loop]) -> list[tuple[str, Sequence[Statement | Loop]]]:
+    """The parts of a pipeline's step, each with its comment. No loop is cut in two."""
+    phases = [{s.phase for s in _flattened([item]) if s.phase} for item in items]
+    runs = [place for place, found in enumerate(phases) if found]
+    if not runs:
+        return [("", items)]
+    first_backward = min(place for place in runs if "backward" in phases[place])
+    after_forwards = max(place for place in runs if "forward" in phases[place]) + 1
+
+    def start(place: int) -> int:
+        """A section begins with the transfers that lead up to its first run."""
+        return max((run + 1 for run in runs if run < place), default=0)
+
+    edges = [0, start(first_backward), after_forwards, runs[-1] + 1, len(items)]
+    return [
+        (label, items[a:b])
+        for label, (a, b) in zip(_SECTIONS, pairwise(edges), strict=True)
+        if a < b
+    ]
 
 
 def _write(out: Lines, items: Sequence[Statement | Loop], outer: str = "", origin: int = 0) -> None:
@@ -140,7 +187,7 @@ def _write(out: Lines, items: Sequence[Statement | Loop], outer: str = "", origi
         if isinstance(item, Statement):
             out.add(item.template.format(*map(number, item.numbers)))
             continue
-        first = min(_numbers(item.body))
+        first = min(n for statement in _flattened(item.body) for n in statement.numbers)
         stop = first + item.count * item.stride
         is_innermost = all(isinstance(inner, Statement) for inner in item.body)
         variable = "mb" if is_innermost else f"{outer}_group".lstrip("_")

@@ -17,6 +17,8 @@ from .layout import Layout
 
 TIMEOUT = timedelta(minutes=30)  # NCCL's 10 minutes are too few to read a large model
 
+Shapes = Sequence[tuple[Sequence[int], torch.dtype]]
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -37,14 +39,12 @@ class Link:
         self._works: list[Any] = []
         self._in_flight: list[Tensor] = []
 
-    def start(
-        self,
-        send: Sequence[Tensor] = (),
-        receive: Sequence[tuple[Sequence[int], torch.dtype]] = (),
-    ) -> list[Tensor]:
-        """Issue one batch, which the peer mirrors. The results hold their data after `wait`."""
-        if self._in_flight:
-            raise RuntimeError(f"the last batch with rank {self._peer} was not waited for")
+    def start(self, send: Sequence[Tensor] = (), receive: Shapes = ()) -> list[Tensor]:
+        """Wait for the last batch, then issue one that the peer mirrors.
+
+        The results hold their data after `wait`.
+        """
+        self.wait()
         sent = [tensor.contiguous() for tensor in send]
         received = [torch.empty(shape, dtype=kind, device=self._device) for shape, kind in receive]
         operations = [self._operation(dist.isend, tensor) for tensor in sent]
@@ -57,6 +57,12 @@ class Link:
         for work in self._works:
             work.wait()
         self._works, self._in_flight = [], []
+
+    def exchange(self, send: Sequence[Tensor] = (), receive: Shapes = ()) -> list[Tensor]:
+        """Issue one batch and wait for it."""
+        received = self.start(send, receive)
+        self.wait()
+        return received
 
     def _operation(self, kind: Any, tensor: Tensor) -> dist.P2POp:
         if tensor.dtype == torch.bool:  # NCCL and gloo do not treat bool alike
@@ -105,7 +111,8 @@ class Mesh:
         """Use every group and link once.
 
         NCCL connects on first use and blocks the host while it does, which could deadlock a
-        schedule. Each rank follows one global order: axes, ties, then edges by their stages.
+        schedule. Each rank follows one global order: axes, ties, then links by their pair of
+        stages. A ring's closing link takes its place in that order like any other.
         """
         probe = torch.zeros(1, device=self.device)
         self.sum(probe)
@@ -113,8 +120,7 @@ class Mesh:
             if axis.size > 1:
                 dist.all_reduce(probe, group=axis.group)
         for link in self._links.values():
-            link.start(send=[probe], receive=[(probe.shape, probe.dtype)])
-            link.wait()
+            link.exchange(send=[probe], receive=[(probe.shape, probe.dtype)])
 
     def sum(self, tensor: Tensor) -> None:
         """Sum `tensor` over all ranks, in place."""

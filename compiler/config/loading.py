@@ -65,6 +65,10 @@ class LoadedConfig:
             for section in ("parallel", "memory", "backend"):
                 names = [n for n in data[section] if self.source(f"{section}.{n}") != "default"]
                 data[section] = {name: data[section][name] for name in names}
+        if self.source("parallel.chunks") == "default":
+            data["parallel"].pop("chunks", None)  # Left out, it follows the schedule.
+        if self.source("parallel.tp") == "command line" and self.config.parallel.tp == 1:
+            data["parallel"].pop("sequence", None)  # In a file, it would be an error beside tp=1.
         return OmegaConf.to_yaml(escape(data))
 
     @property

@@ -96,7 +96,7 @@ class ParallelConfig:
     schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"] = "1f1b"
     """The order of micro-batches in the pipeline."""
     chunks: Count = 1
-    """Model chunks on each pipeline rank."""
+    """Model chunks on each pipeline rank. Left out, it is 2 for `interleaved` and `zbv`."""
     auto: bool = False
     """Let the planner choose what is not set."""
 

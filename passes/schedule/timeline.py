@@ -1,7 +1,6 @@
 """When each run of an order starts, if transfers are free."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from shardwright.ir.diagnostics import VerificationError
 from shardwright.ir.graph import Phase
@@ -12,11 +11,12 @@ from shardwright.passes.schedule.orders import Order
 def dependency(run: Run, chunks: int) -> Run | None:
     """The run whose result this one takes, in a model of `chunks` chunks."""
     if run.phase == "forward":
-        return replace(run, chunk=run.chunk - 1) if run.chunk else None
+        return Run("forward", run.chunk - 1, run.micro_batch) if run.chunk else None
     if run.phase == "weight_grad":
-        return replace(run, phase="backward")
-    last = run.chunk == chunks - 1
-    return replace(run, phase="forward") if last else replace(run, chunk=run.chunk + 1)
+        return Run("backward", run.chunk, run.micro_batch)
+    if run.chunk == chunks - 1:
+        return Run("forward", run.chunk, run.micro_batch)
+    return Run("backward", run.chunk + 1, run.micro_batch)
 
 
 def start_times(order: Order, durations: Mapping[Phase, int]) -> dict[Run, int]:

@@ -10,13 +10,13 @@ from collections.abc import Mapping
 
 from shardwright.ir.graph import Graph, Phase
 from shardwright.ir.program import Instruction, Message, StartExchange, WaitExchange, message_types
-from shardwright.passes.schedule.orders import Order
+from shardwright.passes.schedule.orders import Order, splits_backward
 from shardwright.passes.schedule.timeline import dependency, start_times
 
 
 def with_transfers(graph: Graph, order: Order) -> list[list[Instruction]]:
     """Each stage's runs, with its exchanges between them. An exchange is awaited at once."""
-    split = any(run.phase == "weight_grad" for run in order[0])
+    split = splits_backward(order)
     durations: Mapping[Phase, int] = {"forward": 1, "backward": 1 if split else 2, "weight_grad": 1}
     starts = start_times(order, durations)
     stage_of = {run.chunk: stage for stage, runs in enumerate(order) for run in runs}
@@ -43,11 +43,11 @@ def with_transfers(graph: Graph, order: Order) -> list[list[Instruction]]:
         [((starts[run] + durations[run.phase], 0), [run]) for run in runs] for runs in order
     ]
     for (moment, low, high), incoming in batches.items():
-        oldest = min(message.micro_batch for message in incoming.values())
         for stage, peer in ((low, high), (high, low)):
             sends, receives = ((incoming[s],) if s in incoming else () for s in (peer, stage))
             exchange: list[Instruction] = [StartExchange(peer, sends, receives), WaitExchange(peer)]
-            events[stage].append(((moment, 1, oldest, low, high), exchange))
+            # Even links go before odd ones, or a moment's transfers would queue along the pipeline.
+            events[stage].append(((moment, 1, low % 2, low, high), exchange))
     return [
         [
             instruction

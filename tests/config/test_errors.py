@@ -80,7 +80,7 @@ COMMAND_LINES = [
     "~train.steps=1",
     "parallel.tp=1,2",
     "parallel.zero=4",
-    "parallel.schedule=gpipe",
+    "train.precision=bf16",
     "optimizer=sdg",
     "optimizer=3",
     "model=org/name",
@@ -128,7 +128,7 @@ def test_a_setting_that_does_not_work_is_refused(key):
 
 def test_strategy_statements_get_the_same_refusals():
     at = Location("plan.sw", 3)
-    refuse_unsupported("parallel.schedule", "1f1b", at)
+    refuse_unsupported("train.precision", "fp32", at)
     refuse_unsupported("parallel.dp", 64, at)
-    with pytest.raises(UserError, match=r"(?s)schedule=zbv` is not supported yet.*plan\.sw:3"):
-        refuse_unsupported("parallel.schedule", "zbv", at)
+    with pytest.raises(UserError, match=r"(?s)precision=bf16` is not supported yet.*plan\.sw:3"):
+        refuse_unsupported("train.precision", "bf16", at)

@@ -100,6 +100,33 @@ def test_cuts_without_a_mesh_hold_if_they_fit_the_command_line(stages, cuts):
     assert resolve("cut before blocks.3", f"parallel.pp={stages}").cuts == cuts
 
 
+@pytest.mark.parametrize(
+    ("statements", "overrides", "chunks"),
+    [
+        ("schedule gpipe", [], 1),
+        ("schedule zbv", [], 2),
+        ("schedule interleaved", [], 2),
+        ("schedule interleaved chunks 1", [], 1),
+        ("schedule interleaved", ["parallel.chunks=3"], 3),
+        ("schedule interleaved chunks 3", ["parallel.schedule=zbv"], 2),
+        ("schedule zbv chunks 2", ["parallel.schedule=1f1b"], 1),
+    ],
+)
+def test_chunks_follow_the_schedule(statements, overrides, chunks):
+    assert resolve(statements, *overrides).chunks == chunks
+
+
+@pytest.mark.parametrize(("schedule", "cuts"), [("gpipe", ("blocks.1",)), ("zbv", None)])
+def test_cuts_hold_if_they_fit_the_command_lines_schedule(schedule, cuts):
+    assert resolve_example(f"parallel.schedule={schedule}").cuts == cuts
+
+
+def test_the_command_line_turns_sequence_parallelism_off_with_tp():
+    assert resolve("mesh tp=2; sequence parallel").sequence
+    assert not resolve("mesh tp=2; sequence parallel", "parallel.tp=1").sequence
+    assert not resolve(None, "parallel.tp=1", yaml="parallel: {tp: 2, sequence: true}").sequence
+
+
 def test_statements_add_up():
     strategy = resolve("""
         mesh pp=4
@@ -165,14 +192,15 @@ def models_with_strategies(draw):
     paths = [path for path, _ in model.named_modules() if path]
     linears = [path for path in paths if isinstance(model.get_submodule(path), nn.Linear)]
     cuts = draw(st.lists(st.sampled_from(paths), unique=True, max_size=5))
-    chunks = draw(st.sampled_from([1, 2])) if len(cuts) in (3, 5) else 1
+    chunks = draw(st.sampled_from([1, 2])) if len(cuts) % 2 else 1
+    schedules = ["1f1b", "gpipe", "zero_bubble"] if chunks == 1 else ["zbv"]
     stages, tp = (len(cuts) + 1) // chunks, draw(st.integers(1, 3))
     kinds = st.sampled_from(["column", "row", "none"])
     recomputed = draw(st.sets(st.sampled_from(paths)))
     return model, Strategy(
         mesh=Mesh.of(dp=draw(st.integers(1, 3)), tp=tp, pp=stages),
         zero=draw(st.integers(0, 3)),
-        schedule=draw(st.sampled_from(["1f1b", "gpipe", "zero_bubble"])),
+        schedule=draw(st.sampled_from([*schedules, "interleaved"])),
         chunks=chunks,
         micro_batches=stages,
         sequence=tp > 1 and draw(st.booleans()),

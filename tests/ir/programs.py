@@ -8,7 +8,7 @@ block embed {
     return %x
   }
   backward(%dx: f32[2,4]) {
-    accumulate_rows('table', %ids, %dx)
+    accumulate_rows('table', %dx, %ids, None)
   }
 }
 block layer {
@@ -23,7 +23,8 @@ block layer {
     return %dx
   }
   weight_grad {
-    accumulate_product('scale', %dy, %x)
+    %dw: f32[4] = einsum('bd,bd->d', (%dy, %x))
+    accumulate('scale', %dw)
   }
 }
 """
@@ -103,35 +104,32 @@ TIED = edit(
 
 _GATHER = "start_all_gather(a)\nwait_all_gather(a)"
 _SCATTER = "take_grads(0)\ncompute(weight_grad)\nstart_reduce_scatter(0)\nwait_reduce_scatter(0)"
-_ZERO_BODIES = {  # The start of the step, then the sweeps of the forward and of the backward.
+_ZERO_BODIES = {  # The start of the step, then the sweep of each phase.
     0: (
         "",
         "compute(forward)",
-        (
-            "compute(backward)\ncompute(weight_grad)\n"
-            "start_all_reduce(0, last)\nwait_all_reduce(0, last)"
-        ),
+        "compute(backward)",
+        "compute(weight_grad)\nstart_all_reduce(0, last)\nwait_all_reduce(0, last)",
     ),
     1: (
         _GATHER,
         "compute(forward)",
-        (
-            "compute(backward)\ncompute(weight_grad)\n"
-            "start_reduce_scatter(0, last)\nwait_reduce_scatter(0, last)"
-        ),
+        "compute(backward)",
+        "compute(weight_grad)\nstart_reduce_scatter(0, last)\nwait_reduce_scatter(0, last)",
     ),
-    2: (_GATHER, "compute(forward)", f"compute(backward)\n{_SCATTER}"),
+    2: (_GATHER, "compute(forward)", "compute(backward)", _SCATTER),
     3: (
         "",
         "start_all_gather(0)\nwait_all_gather(0)\ncompute(forward)\nrelease_weights(0)",
-        f"{_GATHER}\ncompute(backward)\nrelease_weights(a)\n{_SCATTER}",
+        f"{_GATHER}\ncompute(backward)\nrelease_weights(a)",
+        _SCATTER,
     ),
 }
 
 
 def data_parallel(zero):
     """One layer on one stage, with an idle parameter and a buffer."""
-    prologue, forward, backward = _ZERO_BODIES[zero]
+    prologue, forward, backward, weight_grad = _ZERO_BODIES[zero]
     return f"""{BLOCKS}
 mesh dp=2 tp=2
 trainable a.scale: f32[4]{{tp: copy}}
@@ -147,12 +145,15 @@ stage 0 {{
   bucket idle zero={zero} {{ unused }}
   routine(forward, 0) {{ sweep(range(0, 1)) {{ {forward} }} }}
   routine(backward, 0) {{ sweep(range(0, -1, -1)) {{ {backward} }} }}
+  routine(weight_grad, 0) {{ sweep(range(0, -1, -1)) {{ {weight_grad} }} }}
   step {{
     {prologue}
     run(forward, 0, 0)
     run(backward, 0, 0)
+    run(weight_grad, 0, 0)
     run(forward, 0, 1)
     run(backward, 0, 1)
+    run(weight_grad, 0, 1)
     sum_copies(tp)
     update()
   }}

@@ -244,7 +244,7 @@ def test_a_broken_bucket_lifecycle_is_rejected(zero, changes, message):
 
 
 def test_a_frozen_bucket_is_gathered_but_never_reduced():
-    frozen = ("trainable a.", "frozen a."), drop("accumulate_product('scale', %dy, %x)")
+    frozen = ("trainable a.", "frozen a."), drop("accumulate('scale', %dw)")
     text = edit(data_parallel(3), *frozen, drop("sum_copies(tp)"))
     verify(text)
     assert "only a slice" in rejection(text, drop(GATHER))
@@ -255,6 +255,6 @@ def test_buffers_are_always_there_and_may_be_in_several_buckets():
     verify(
         data_parallel(3),
         ("weight scale }", "weight scale\nweight mask = mask }"),
-        before("accumulate_product", "%mask: bool[4] = weight('mask')"),
+        before("accumulate('scale'", "%mask: bool[4] = weight('mask')"),
         ("{ unused }", "{ unused\nmask }"),
     )
