@@ -96,20 +96,24 @@ class Search:
         return sum(weight.type.numel for weight in split)
 
     def _cost(self, reach: Reach, tiling: Tiling) -> tuple[float, ...]:
-        """Communication first, then the weights that stay on a rank."""
+        """Communication first, then a rank's share of the work, then how much is shared out."""
         share = tiling.local_units(self.ranks) / tiling.units
-        return reach.boundaries + reach.sums, -self._weights_split(reach) * (1 - share)
+        return reach.boundaries + reach.sums, share, -self._weights_split(reach)
 
 
 def _tilings(size: int, ranks: int) -> Iterator[Tiling]:
-    """Ways to deal out a factor: evenly; in units that need padding; evenly within groups."""
-    small = [d for d in range(1, math.isqrt(size) + 1) if size % d == 0]
-    divisors = sorted({*small, *(size // d for d in small)})
-    if size % ranks == 0:
-        yield Tiling(ranks, (size // ranks,))
-    for units in reversed(divisors[1:]):
-        if units % ranks:
-            yield Tiling(units, (size // units,))
-    for repeats in divisors[1:]:
-        if size % (repeats * ranks) == 0:
-            yield Tiling(ranks, (size // (repeats * ranks),), repeats)
+    """Ways to deal out a factor: evenly, or in units that need padding; then the same within
+    each of several groups, as for the query heads that share a key head."""
+    for repeats in _divisors(size):
+        group = size // repeats
+        if group % ranks == 0:
+            yield Tiling(ranks, (group // ranks,), repeats)
+        # Padding within groups can pay only where there are too few groups to go round.
+        for units in reversed(_divisors(group)[1:] if repeats < ranks else ()):
+            if units % ranks:
+                yield Tiling(units, (group // units,), repeats)
+
+
+def _divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})

@@ -73,6 +73,13 @@ def test_no_size_needs_to_divide(family, out):
     assert "none" not in compiled.lowered.strategy.splits.values()
 
 
+def test_a_group_of_query_heads_is_padded_where_key_heads_are_too_few(family, out):
+    case = family("llama", hidden_size=24, num_attention_heads=6)
+    parameters = case.check(out, "tp=4").lowered.program.graph.parameters
+    # Each rank has one head of four features from each of the two groups, or padding.
+    assert parameters["model.layers.0.self_attn.q_proj.weight"].type.shape == (8, 24)
+
+
 def test_more_ranks_than_positions_or_key_heads(family, out):
     family("llama").check(out, "tp=4 sequence=true train.seq_len=3")
 
