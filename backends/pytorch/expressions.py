@@ -179,6 +179,7 @@ SPELLINGS: dict[str, Spelling] = {
     "constant": _entry("constants"),
     "batch": lambda op, name: Expr(f"batch.{name}"),
     "bitcast": lambda op, x, dtype: call(f"{x.at(ATOM)}.contiguous().view", dtype),
+    "view_as_complex": lambda op, x: call("torch.complex", Expr(f"*{x.at(ATOM)}.unbind(-1)")),
     "slice": _slice,
     "select": lambda op, x, dim, index: _subscript(op, x, dim, str(index)),
     "einsum": lambda op, equation, operands, **_: call("torch.einsum", equation, *operands),

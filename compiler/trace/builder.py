@@ -30,6 +30,9 @@ aten = torch.ops.aten
 MAX_LITERAL = 65536
 """The most elements that a tensor written into the program's source may have."""
 
+TOKEN_IDS = "the token ids"
+"""Of all the reasons why a value varies, the one that explains most."""
+
 _CPU = torch.device("cpu")
 _SHAPE_ONLY_OPERAND = {
     **dict.fromkeys(["expand_as", "view_as", "reshape_as"], 1),
@@ -95,7 +98,8 @@ class Builder:
     def add(self, target: Any, args: Any, kwargs: Any, type: Any) -> fx.Node:
         node = self.graph.call_function(target, tuple(args), dict(kwargs))
         inputs = [source.meta for source in data_inputs(node)]
-        varies = next((meta["varies"] for meta in inputs if meta["varies"]), None)
+        reasons = [meta["varies"] for meta in inputs if meta["varies"]]
+        varies = TOKEN_IDS if TOKEN_IDS in reasons else next(iter(reasons), None)
         if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
             varies = varies or "random numbers"
         gradient = (

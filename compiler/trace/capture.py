@@ -10,7 +10,7 @@ import torch
 from torch import fx, nn
 
 from shardwright.compiler.trace import functions, operators, private, state
-from shardwright.compiler.trace.builder import Builder
+from shardwright.compiler.trace.builder import TOKEN_IDS, Builder
 from shardwright.compiler.trace.recorder import Recorder
 from shardwright.compiler.trace.source import Stack
 from shardwright.compiler.trace.tensor import Traced
@@ -45,9 +45,7 @@ def _record(
 ) -> fx.Graph:
     builder = Builder(Stack(module, sys._getframe()))
     recorder = Recorder(builder)
-    ids = builder.source(
-        "placeholder", "ids", TensorType(shape, torch.int64), varies="the token ids"
-    )
+    ids = builder.source("placeholder", "ids", TensorType(shape, torch.int64), varies=TOKEN_IDS)
     state.declare_weights(recorder, module, buffer_values)
 
     def run() -> fx.Node:

@@ -17,6 +17,7 @@ _STRIDE_DEPENDENT = {
     "as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter",
     "resize_", "resize_as_", "set_",
 }  # fmt: skip
+_GROUPED_MATMULS = {"_grouped_mm", "_scaled_grouped_mm"}
 
 
 def handle(recorder: Recorder, overload: Overload, args: Any, kwargs: Any) -> Any:
@@ -28,6 +29,13 @@ def handle(recorder: Recorder, overload: Overload, args: Any, kwargs: Any) -> An
             f"`{kind_of(overload)}` depends on how a tensor lies in memory",
             note="the compiler chooses the layout of each tensor",
             help="use `reshape`, `unfold`, `expand` or indexing",
+        )
+    if kind_of(overload) in _GROUPED_MATMULS:
+        builder.refuse(
+            "mixture-of-experts layers cannot be compiled yet",
+            note=f"`{kind_of(overload)}` gives each expert a number of tokens that is only known "
+            "when the model runs",
+            help="use a dense model",
         )
     if overload is aten.lift_fresh.default and not isinstance(args[0], Traced):
         return Traced.of(builder, recorder.adopt(args[0]).node)  # New, so it may be written to.

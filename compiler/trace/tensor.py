@@ -118,6 +118,13 @@ class Traced(EmptyTensor):
             memory.refuse_state(self.builder, f"`requires_grad` of {self.slot.owner}")
         return self
 
+    def backward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.builder.refuse(
+            "the model calls `backward` itself",
+            note="the program computes gradients without autograd",
+            help="write the plain forward; `memory.recompute` saves the memory of activations",
+        )
+
     def register_hook(self, hook: Any) -> NoReturn:
         self.builder.refuse(
             "a hook on a tensor would never run",

@@ -50,6 +50,7 @@ _MEAN_SQUARE = ["mean", ["pow", "x", 2], ("dim",), True]
 _RMS = ["mul", "x", ["rsqrt", ["add", _MEAN_SQUARE, "eps"]]]
 _ROTATED = ["cat", (["neg", "second"], "first"), "dim"]
 _ROTARY = ["add", ["mul", "x", "cos"], ["mul", _ROTATED, "sin"]]
+_COMPLEX_ROTARY = ["view_as_real", ["mul", ["view_as_complex", "pairs"], "turn"]]
 _CUBIC = ["add", "x", ["mul", ["pow", "x", 3], 0.044715]]
 _GELU = ["mul", ["mul", "x", 0.5], ["add", ["tanh", ["mul", _CUBIC, math.sqrt(2 / math.pi)]], 1]]
 
@@ -62,6 +63,9 @@ def recognize(b: Builder, op: Op, trainable: Container[str]) -> Value | None:
     for found in _match_op(b, _ROTARY, op, {}):
         if _is_rotary(b, op, found, trainable):
             return b("rotary", found["x"], found["cos"], found["sin"])
+    for found in _match_op(b, _COMPLEX_ROTARY, op, {}):
+        if isinstance(found["turn"], Value) and found["turn"].dtype.is_complex:
+            return _complex_product(b, found["pairs"], found["turn"])
     for found in _match_op(b, _GELU, op, {}):
         return b("gelu", found["x"], approximate="tanh")
     if op.kind == "matmul" and op.args[1].ndim == 2:
@@ -86,6 +90,15 @@ def _is_rotary(b: Builder, op: Op, found: Bindings, trainable: Container[str]) -
         in_halves = [piece and piece.args for piece in slices] == wanted
     fits = found["dim"] == last and all(table.shape[-1:] == (2 * half,) for table in tables)
     return in_halves and fits and not any(depends_on(t, b.producers, trainable) for t in tables)
+
+
+def _complex_product(b: Builder, pairs: Value, turn: Value) -> Value:
+    """In real numbers, which unlike complex ones can be split among ranks."""
+    x, y = b.emit("unbind", pairs, pairs.ndim - 1)
+    cos, sin = b("real", turn), b("imag", turn)
+    real = b("sub", b("mul", x, cos), b("mul", y, sin))
+    imaginary = b("add", b("mul", x, sin), b("mul", y, cos))
+    return b("stack", (real, imaginary), real.ndim)
 
 
 def _matmul_as_linear(b: Builder, x: Value, matrix: Value) -> Value:

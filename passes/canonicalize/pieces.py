@@ -7,8 +7,9 @@ gradients instead of adding up zero-filled tensors.
 from collections import defaultdict
 from itertools import pairwise
 
-from shardwright.ir.builder import Builder, rewrite
+from shardwright.ir.builder import Builder, prune, rewrite
 from shardwright.ir.graph import Op, Region, Value
+from shardwright.passes.canonicalize.spellings import reshape
 
 
 def merge_pieces(region: Region) -> Region:
@@ -37,7 +38,22 @@ def merge_pieces(region: Region) -> Region:
             merged.update({other.result: pieces[spans.index(_span(other))] for other in family})
         return merged[op.result]
 
-    return rewrite(region, merge)
+    return prune(rewrite(rewrite(region, merge), _split_before_reshape))
+
+
+def _split_before_reshape(b: Builder, op: Op) -> list[Value] | None:
+    """Take a lone head, as multi-query attention has, out of a projection while that is flat.
+
+    Ranks can share the head's features, but not a dimension of one element.
+    """
+    if op.kind != "split_with_sizes" or not (unflatten := b.made_by(op.args[0], "reshape")):
+        return None
+    (heads, sizes, dim), flat = op.args, unflatten.args[0]
+    if heads.shape[:dim] != flat.shape[:-1] or not min(sizes) == 1 < max(sizes):
+        return None
+    width = flat.shape[-1] // heads.shape[dim]
+    pieces = b.emit("split_with_sizes", flat, tuple(size * width for size in sizes), dim)
+    return [reshape(b, piece, old.shape) for piece, old in zip(pieces, op.results, strict=True)]
 
 
 def _span(op: Op) -> tuple[int, int]:

@@ -6,6 +6,7 @@ split will change.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from string import ascii_lowercase, ascii_uppercase
 
 import torch
 
@@ -86,6 +87,13 @@ def _expand(b: Builder, op: Op) -> Replacement:
     return x if x.shape == shape else b("expand", x, shape)
 
 
+@spelling("new_empty", "new_zeros", "new_ones", "new_full")
+def _filled(b: Builder, op: Op) -> Replacement:
+    # The operand lends only its dtype. Kept as an operand, it would be gathered for that.
+    kind = "zeros" if op.kind == "new_empty" else op.kind.removeprefix("new_")
+    return b(kind, op.result.shape, *op.args[2:], dtype=op.result.dtype, device=DEVICE)
+
+
 @spelling("transpose", "swapaxes", "swapdims", "permute")
 def _permute(b: Builder, op: Op) -> Replacement:
     return permute(b, op.args[0], permutation(op)) if op.result.ndim else op.args[0]
@@ -123,6 +131,27 @@ def _slice(b: Builder, op: Op) -> Replacement:
 def _select(b: Builder, op: Op) -> Replacement:
     x, dim, index = op.args
     return b("select", x, dim % x.ndim, index % x.shape[dim])
+
+
+@spelling("index")
+def _index(b: Builder, op: Op) -> Replacement:
+    """`x[..., [2], :]` is a slice."""
+    x, (*skipped, last) = op.args
+    literal = b.made_by(last, "tensor")
+    if any(skipped) or literal is None or last.ndim != 1:
+        return None
+    dim = len(skipped)
+    rows = [row + x.shape[dim] * (row < 0) for row in literal.args[0]]
+    start, end = rows[0], rows[0] + len(rows)
+    is_run = rows == list(range(x.shape[dim]))[start:end]
+    return b("slice", x, dim, start, end, 1) if is_run else None
+
+
+@spelling("repeat", "tile")
+def _repeat(b: Builder, op: Op) -> Replacement:
+    x, counts = op.args
+    x = reshape(b, x, (*[1] * (op.result.ndim - x.ndim), *x.shape))
+    return b("repeat", x, (*[1] * (x.ndim - len(counts)), *counts))
 
 
 @spelling("split", "split_with_sizes", "chunk", "unsafe_chunk", "unsafe_split", "tensor_split")
@@ -176,6 +205,35 @@ def _add_matmul(b: Builder, op: Op) -> Replacement:
     return b("add", product, scaled(b, addend, beta)) if beta else product
 
 
+@spelling("einsum")
+def _einsum(b: Builder, op: Op) -> Replacement:
+    """Without an arrow, the result has the letters that occur once, in alphabetical order."""
+    equation, operands = op.args
+    if "->" in equation:
+        return None
+    once = sorted(letter for letter in equation if letter.isalpha() and equation.count(letter) == 1)
+    return b("einsum", f"{equation}->{'...' * ('...' in equation)}{''.join(once)}", operands)
+
+
+@spelling("tensordot")
+def _tensordot(b: Builder, op: Op) -> Replacement:
+    x, y, x_dims, y_dims = op.args
+    left, right = list(ascii_lowercase[: x.ndim]), list(ascii_uppercase[: y.ndim])
+    for x_dim, y_dim in zip(x_dims, y_dims, strict=True):
+        right[y_dim] = left[x_dim]
+    kept = [letter for letter in left + right if (letter in left) != (letter in right)]
+    return b("einsum", "{},{}->{}".format(*map("".join, (left, right, kept))), (x, y))
+
+
+@spelling("conv1d")
+def _convolution(b: Builder, op: Op) -> Replacement:
+    """The bias is added afterwards, so that the sum over input channels can be split."""
+    x, weight, bias, *options, groups = op.args
+    if bias is None or groups != 1:
+        return None
+    return b("add", b("conv1d", x, weight, None, *options, groups), b("unsqueeze", bias, 1))
+
+
 @spelling("linear")
 def _linear(b: Builder, op: Op) -> Replacement:
     x, weight, bias = op.args
@@ -215,6 +273,33 @@ def _rms_norm(b: Builder, op: Op) -> Replacement:
     normalized = b("rms_normalize", rows, torch.finfo(x.dtype).eps if eps is None else eps)
     normalized = reshape(b, normalized, x.shape)
     return normalized if weight is None else b("mul", normalized, weight)
+
+
+@spelling("group_norm")
+def _group_norm(b: Builder, op: Op) -> Replacement:
+    x, groups, weight, bias, eps = op.args[:5]
+    rows = reshape(b, x, (x.shape[0], groups, torch.Size(x.shape[1:]).numel() // groups))
+    y = reshape(b, b("native_layer_norm", rows, rows.shape[-1:], None, None, eps), x.shape)
+    y = y if weight is None else b("mul", y, _for_channels(b, weight, x))
+    return y if bias is None else b("add", y, _for_channels(b, bias, x))
+
+
+@spelling("prelu")
+def _prelu(b: Builder, op: Op) -> Replacement:
+    x, slope = op.args
+    return b("where", b("gt", x, 0), x, b("mul", x, _for_channels(b, slope, x))) if x.ndim else None
+
+
+def _for_channels(b: Builder, vector: Value, x: Value) -> Value:
+    """`vector`, shaped to broadcast along the second dimension of `x`."""
+    return reshape(b, vector, (vector.type.numel, *[1] * (x.ndim - 2)))
+
+
+@spelling("glu")
+def _glu(b: Builder, op: Op) -> Replacement:
+    x, dim = op.args
+    values, gates = b.emit("split_with_sizes", x, (op.result.shape[dim],) * 2, dim % x.ndim)
+    return b("mul", values, b("sigmoid", gates))
 
 
 @spelling("dropout", "feature_dropout")

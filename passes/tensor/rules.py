@@ -14,8 +14,10 @@ MakeRule = Callable[[Op], Rule | None]
 
 def rule_for(op: Op) -> Rule | None:
     make = _maker(op.kind)
-    empty = any(value.type.numel == 0 for value in (*op.operands, *op.results))
-    return make(op) if make and not empty else None
+    # Collectives take no complex numbers, which a partial sum or its gradient would need.
+    tensors = (*op.operands, *op.results)
+    unfit = any(value.type.numel == 0 or value.dtype.is_complex for value in tensors)
+    return make(op) if make and not unfit else None
 
 
 def _maker(kind: str) -> MakeRule | None:
@@ -162,6 +164,45 @@ def _pad(op: Op) -> Rule | None:
     return _along(op, [-1 - index // 2 for index, amount in enumerate(amounts) if amount])
 
 
+def _index(op: Op) -> Rule | None:
+    """Neighbouring dimensions are indexed, and give way to the indices' common shape."""
+    x, indices = op.args
+    dims = [dim for dim, index in enumerate(indices) if index is not None]
+    if dims != list(range(dims[0], dims[-1] + 1)):
+        return None
+    return _picking(op, dims[0], len(dims), op.result.ndim - x.ndim + len(dims))
+
+
+def _index_select(op: Op) -> Rule | None:
+    x, dim, _ = op.args
+    return _picking(op, dim % x.ndim, 1, 1) if x.ndim else None
+
+
+def _picking(op: Op, first: int, before: int, after: int) -> Rule:
+    """From `first` on, `before` dimensions become `after` others. None of these is split."""
+    x, *indices = op.operands
+    words = _words(x.ndim, range(first, first + before))
+    picked = [*words[:first], *["_"] * after, *words[first + before :]]
+    return from_terms(op, [words, *(["_"] * index.ndim for index in indices)], [picked])
+
+
+def _take_along_dim(op: Op) -> Rule | None:
+    dim = op.args[2]
+    words = _words(op.result.ndim, [dim or 0])
+    return None if dim is None else from_terms(op, [words, words], [words])
+
+
+def _unfold(op: Op) -> Rule:
+    words = _words(op.args[0].ndim, [op.args[1]])
+    return from_terms(op, [words], [[*words, "_"][: op.result.ndim]])
+
+
+def _convolution(op: Op) -> Rule | None:
+    if op.args[-1] != 1:  # in groups
+        return None
+    return rule(op, "... i _, o i _, o -> ... o _", whole="i" if op.args[2] else "")
+
+
 def _linear(op: Op) -> Rule | None:
     if op.args[1].ndim != 2:
         return None
@@ -217,16 +258,18 @@ _POINTWISE = """
     to detach expand where masked_fill native_dropout gelu silu mish relu6 leaky_relu elu selu celu
     hardtanh hardswish hardsigmoid softplus log_sigmoid threshold rsub clip maximum minimum
     zeros_like ones_like full_like rand_like randn_like bernoulli floor_divide
+    empty_like softshrink hardshrink special_expit
 """
 _ALONG_SECOND_ARGUMENT = """
     softmax log_softmax _safe_softmax cumsum cumprod logcumsumexp select unbind flip gather scatter
     scatter_add amax amin argmax argmin logsumexp prod any all var std var_mean std_mean
+    sort argsort cummax cummin
 """
 
 SHARDING_RULES: dict[str, MakeRule] = {
     **dict.fromkeys(_POINTWISE.split(), pointwise),
     **dict.fromkeys(_ALONG_SECOND_ARGUMENT.split(), along(1)),
-    **dict.fromkeys(["linalg_vector_norm", "norm", "roll", "topk"], along(2)),
+    **dict.fromkeys(["linalg_vector_norm", "norm", "roll", "topk", "diff"], along(2)),
     **dict.fromkeys(["slice_scatter", "select_scatter"], along(2)),
     **dict.fromkeys(["max", "min"], _extreme),
     **dict.fromkeys(["sum", "mean"], _sum),
@@ -240,6 +283,11 @@ SHARDING_RULES: dict[str, MakeRule] = {
     "slice": _slice,
     "repeat": _repeat,
     "repeat_interleave": _repeat_interleave,
+    "index": _index,
+    "index_select": _index_select,
+    "take_along_dim": _take_along_dim,
+    "unfold": _unfold,
+    "conv1d": _convolution,
     "linear": _linear,
     "matmul": _matmul,
     "einsum": _einsum,

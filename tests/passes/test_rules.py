@@ -70,6 +70,17 @@ EXAMPLES = [
     ("linalg_vector_norm", t(*X), 2, (1,), True),
     ("max", t(*X), 1, False),
     ("var", t(*X), (1,), True, True),
+    ("index", t(*X), (None, indices(3, 2))),
+    ("index", t(*X), (indices(2, 1), indices(4))),
+    ("index_select", t(*X), -2, indices(4)),
+    ("take_along_dim", t(*X), indices(1, 4, 2), 1),
+    ("unfold", t(*X), 1, 2, 2),
+    ("diff", t(*X), 1, 1, t(4, 1, 2), None),
+    ("conv1d", t(2, 4, 6), t(6, 4, 3), None, (1,), (2,), (1,), 1),
+    ("conv1d", t(2, 4, 6), t(6, 4, 3), t(6), (1,), (2,), (1,), 1),
+    ("special_expit", t(*X)),
+    *((kind, t(*X), 0.5) for kind in ("softshrink", "hardshrink")),
+    *((kind, t(*X), 1) for kind in ("sort", "argsort", "cummax", "cummin")),
     *((kind, t(*X), 1) for kind in ("softmax", "cumsum", "logsumexp", "amax", "argmax", "prod")),
 ]
 

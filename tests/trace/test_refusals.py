@@ -30,7 +30,7 @@ class Clip(nn.Module):
 def test_a_branch_on_an_activation():
     line = Clip.forward.__code__.co_firstlineno + 1
     assert str(refusal(Toy(lambda m, x: m.clip(x), clip=Clip()))).splitlines() == [
-        "error: the model reads the value of a tensor that depends on the parameter `embed.weight`",
+        "error: the model reads the value of a tensor that depends on the token ids",
         f"  --> {__file__}:{line}",
         "   |",
         f"{line} |         if x.abs().max() > 10:",
@@ -56,10 +56,11 @@ class Scribble(torch.autograd.Function):
 
 
 VALUE = "the model reads the value of a tensor that depends on "
-SHAPE_OF = "the shape of {} depends on the parameter `embed.weight`"
+SHAPE_OF = "the shape of {} depends on the token ids"
 BEHIND = "a tensor that carries a gradient is changed behind autograd's back"
 CASES = [
-    (lambda m, x: x * len(x.tolist()), VALUE + "the parameter `embed.weight`"),
+    (lambda m, x: x * len(x.tolist()), VALUE + "the token ids"),
+    (lambda m, x: x * m.head.bias[0].item(), VALUE + "the parameter `head.bias`"),
     (lambda m, x: x if torch.rand([]) < 0.5 else -x, VALUE + "random numbers"),
     (lambda m, x: x if torch.ones(2**15, 2**15).any() else -x, "the model reads a value that is"),
     (lambda m, x: x[x > 0], SHAPE_OF.format("a selection by a mask")),
@@ -80,6 +81,7 @@ CASES = [
     (lambda m, x: setattr(x, "data", x.round()), "an assignment to `.data` cannot be traced"),
     (lambda m, x: x.unfold(1, 2, 1).zero_(), "a write through the result of `unfold`"),
     (lambda m, x: Scribble.apply(x), "`Scribble` changes an input that it does not return"),
+    (lambda m, x: x.sum().backward(), "the model calls `backward` itself"),
     (lambda m, x: x.register_hook(print), "a hook on a tensor would never run"),
     (lambda m, x: x.as_strided((2,), (3,)), "`as_strided` depends on how a tensor lies in memory"),
     (lambda m, x: torch.autocast("cpu")(m.linear)(x), "the model turns `torch.autocast` on"),
