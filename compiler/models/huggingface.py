@@ -3,7 +3,7 @@
 import copy
 import inspect
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from shardwright.compiler.config.schema import ModelConfig
 from shardwright.compiler.models import hub
@@ -82,7 +83,8 @@ def _read_config(file: Path, overrides: Mapping[str, Any]) -> Any:
             help="upgrade transformers, or copy the model's code and name it in model.module",
         )
     config_class = CONFIG_MAPPING[model_type]
-    if config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    composite = _composite_of(config_class, values.get("architectures") or ())
+    if config_class not in MODEL_FOR_CAUSAL_LM_MAPPING and composite is None:
         raise UserError(f"`{model_type}` is not a causal language model", key="model.hf")
     if values.get("quantization_config"):
         raise UserError(
@@ -103,7 +105,20 @@ def _read_config(file: Path, overrides: Mapping[str, Any]) -> Any:
 
     # Overrides go in before the config is built, so that what it derives from them follows.
     original = parse(values, "model.hf")
-    return parse(_override(values, original, overrides, "model.config"), "model.config")
+    config = parse(_override(values, original, overrides, "model.config"), "model.config")
+    return composite(text_config=config) if composite else config
+
+
+def _composite_of(config_class: Any, architectures: Container[str]) -> Any:
+    """The text model of some multimodal ones is listed only under the config of the whole."""
+    if config_class in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    for model_type, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        if name in architectures:
+            whole = CONFIG_MAPPING[model_type]
+            if whole.sub_configs.get("text_config") is config_class:
+                return whole
+    return None
 
 
 def _override(
@@ -156,12 +171,16 @@ def _rename(module: Any, setting: str, keys: Iterable[str]) -> dict[str, str]:
         if name not in state and key in state:
             name, converter = key, None
         if converter is not None and name in state:
+            resave = (
+                "load the model with `from_pretrained`, write it with "
+                "`save_pretrained(FOLDER, save_original_format=False)`, and use that folder"
+            )
             raise UserError(
                 f"transformers builds `{name}` by rearranging `{key}`, "
                 "so a rank cannot read its own part from these weights",
                 key=setting,
-                help="load the model with `from_pretrained`, write it with "
-                "`save_pretrained(FOLDER, save_original_format=False)`, and use that folder",
+                # Under the model's own name, it would be rearranged again after saving.
+                help="start from fresh weights" if key == name else resave,
             )
         found[name] = key
     return found

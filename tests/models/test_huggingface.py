@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardwright.compiler.config.schema import ModelConfig
 from shardwright.compiler.models import load_model
@@ -145,3 +146,14 @@ def test_unusable_folders_are_refused(tmp_path, config, text):
 def test_a_name_that_cannot_be_fetched_is_refused(tmp_path):
     with pytest.raises(UserError, match="cannot be fetched"):
         load_model(ModelConfig(hf="not a/hub/name"), tmp_path)
+
+
+def test_the_text_model_of_a_multimodal_one_is_read_back(tmp_path):
+    """Its config has a type that `AutoModelForCausalLM` does not know."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 11}
+    text = {**sizes, "num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+    plain = AutoModelForCausalLM.from_config(AutoConfig.for_model("emu3", text_config=text))
+    plain.save_pretrained(tmp_path)
+    model = load_huggingface(tmp_path)
+    assert type(model.module) is type(plain)
+    torch.testing.assert_close(starting_state(model, tmp_path), tensors_of(plain), rtol=0, atol=0)
