@@ -13,12 +13,13 @@ from shardwright.backends.runtime.errors import UsageError
 from shardwright.backends.runtime.optimizer import parameter_rules
 from shardwright.compiler.config import Config, LoadedConfig
 from shardwright.compiler.data import PreparedData, prepare_data
+from shardwright.compiler.dsl.writer import format_strategy
 from shardwright.compiler.imports import check_operators, load_imports
 from shardwright.compiler.lowering import Lowered, lower
 from shardwright.compiler.manifest import describe_program, parallel_settings
 from shardwright.compiler.models import Model, load_model
 from shardwright.compiler.output import check_output, write_output
-from shardwright.compiler.strategy import format_strategy, resolve_strategy
+from shardwright.compiler.strategy import resolve_strategy
 from shardwright.compiler.task import vocabulary, with_loss
 from shardwright.compiler.trace import trace
 from shardwright.ir.diagnostics import UserError

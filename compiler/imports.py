@@ -108,7 +108,7 @@ def _check_standalone(tree: ast.Module, path: Path) -> None:
             if (
                 package == "shardwright"
                 or getattr(node, "level", 0)
-                or any(map(Path.is_file, beside))
+                or any(file.is_file() for file in beside)
             ):
                 raise UserError(
                     f"{path.name} imports `{package or '.'}`, which the program will not have",

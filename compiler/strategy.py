@@ -1,4 +1,4 @@
-"""Merges the config's keys and the strategy files into one `Strategy`, and writes one back."""
+"""Merges the config's keys and the strategy files into one `Strategy`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch import nn
 from shardwright.compiler.config import Config, LoadedConfig
 from shardwright.compiler.config.keys import spell, value_of
 from shardwright.compiler.config.support import refuse_unsupported
-from shardwright.compiler.dsl.patterns import EVERYTHING, ModuleTree, Pattern, quote_path
+from shardwright.compiler.dsl.patterns import EVERYTHING, ModuleTree, Pattern
 from shardwright.compiler.dsl.statements import (
     LISTED_MODULES,
     Setting,
@@ -23,11 +23,6 @@ from shardwright.ir.strategy import Mesh, SplitKind, Strategy
 Places = dict[str, Location]
 """Module paths, each with the pattern that named it."""
 
-_SPLIT_STATEMENTS: dict[SplitKind, str] = {
-    "column": "split {} by column over tp",
-    "row": "split {} by row over tp",
-    "none": "replicate {}",
-}
 _SPLIT_WORDS = {"column": "split by column", "row": "split by row", "none": "replicated"}
 _DEFAULT_CHUNKS = {"interleaved": 2, "zbv": 2}
 """The schedules that put several chunks on a stage."""
@@ -67,30 +62,6 @@ def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
         else tuple(tree.in_order(recompute)),
         origins={(what, path): at for what in places for path, at in places[what].items()},
     )
-
-
-def format_strategy(strategy: Strategy, module: nn.Module) -> str:
-    """A strategy block that resolves to `strategy` again, for the same model and batch."""
-    tree, mesh = ModuleTree(module), strategy.mesh
-    lines = ["mesh " + ", ".join(f"{axis}={size}" for axis, size in mesh.axes)]
-    for kind, statement in _SPLIT_STATEMENTS.items():
-        paths = [path for path, split in strategy.splits.items() if split == kind]
-        lines += map(statement.format, tree.compress(paths))
-    if strategy.sequence:
-        lines.append("sequence parallel")
-    if strategy.cuts:
-        # Cuts are in the order of execution, which a pattern's matches need not be.
-        patterns = tree.compress(strategy.cuts)
-        if len(patterns) > 1 or tree.in_order(strategy.cuts) != list(strategy.cuts):
-            patterns = list(map(quote_path, strategy.cuts))
-        lines.append("cut before " + ", ".join(patterns))
-    chunks = f" chunks {strategy.chunks}" if strategy.schedule in _DEFAULT_CHUNKS else ""
-    lines.append(f"schedule {strategy.schedule}{chunks}")
-    lines.append(f"shard {EVERYTHING} over dp zero {strategy.zero}")
-    recomputed = [EVERYTHING] if strategy.recompute == "full" else tree.compress(strategy.recompute)
-    lines += [f"recompute {pattern}" for pattern in recomputed]
-    lines.append(f"attention {strategy.attention}")
-    return "strategy {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
 
 
 def _read_files(config: Config) -> list[Statements]:

@@ -60,7 +60,7 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     axes = " x ".join(f"{axis}={mesh.size(axis)}" for axis in ("dp", "tp", "pp"))
     zero = f", ZeRO-{strategy.zero}" if mesh.size("dp") > 1 else ""
     schedule = f", {strategy.schedule} schedule" if mesh.size("pp") > 1 else ""
-    schedule += f" of {strategy.chunks} chunks on a rank" if strategy.chunks > 1 else ""
+    schedule += f" ({strategy.chunks} chunks)" if strategy.chunks > 1 else ""
     sequence = ", sequence parallel" if strategy.sequence and mesh.size("tp") > 1 else ""
     yield "mesh", f"{axes} = {_count(mesh.world_size, 'rank')}{zero}{sequence}{schedule}"
     samples = strategy.micro_batches * train.micro_batch * mesh.size("dp")
@@ -69,9 +69,14 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
         "step",
         f"{samples} x {train.seq_len} tokens; a rank runs {micro_batches} of {train.micro_batch}",
     )
+    program = compiled.lowered.program
     for index, stage in enumerate(manifest["stages"]):
+        chunks = (
+            describe_calls([call.name for call in program.graph.calls if call.chunk == chunk])
+            for chunk in program.stages[index].chunks
+        )
         held = f"{decimal(stage['parameter_bytes'])} of parameters on a rank"
-        yield f"stage {index}", f"{describe_calls(stage['calls'])} ({held})"
+        yield f"stage {index}", f"{'; '.join(chunks)} ({held})"
     for kind, label in (("column", "by column"), ("row", "by row"), ("none", "not split")):
         if modules := [path for path, split in strategy.splits.items() if split == kind]:
             yield label, ", ".join(tree.compress(modules))

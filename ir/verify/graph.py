@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from shardwright.ir import operators
 from shardwright.ir.diagnostics import VerificationError
-from shardwright.ir.graph import Block, Call, Graph, Op, Region, Value
+from shardwright.ir.graph import Block, Call, Graph, Op, Parameter, Region, Value
 from shardwright.ir.strategy import Mesh
 from shardwright.ir.types import PARTIAL, REPLICATE, Shard, TensorType
 
@@ -131,11 +131,21 @@ def _verify_bindings(graph: Graph, call: Call) -> None:
                 _require(op.result.type == parameter.type, call.name, f"{name} has another type")
             else:
                 _require(parameter.role == "trainable", call.name, f"{name} takes no gradient")
-            if op.kind == "accumulate":
-                fits = op.args[1].type == parameter.type.gradient
-                _require(fits, call.name, f"the gradient of {name} has another type")
+                _require(_fits(op, parameter), call.name, f"the gradient of {name} does not fit")
         elif op.kind == "constant":
             known = constants.get(op.args[0]) == op.result.type
             _require(known, call.name, f"there is no such constant {op.args[0]}")
         elif op.kind == "scalar":
             _require(op.args[0] in call.scalars, call.name, f"{op.args[0]} is unbound")
+
+
+def _fits(accumulation: Op, parameter: Parameter) -> bool:
+    """A fused accumulation has no result whose type would show that a collective was lost."""
+    if accumulation.kind == "accumulate":
+        return bool(accumulation.args[1].type == parameter.type.gradient)
+    a, b = accumulation.operands
+    if any(where is PARTIAL for value in (a, b) for _, where in value.type.placements):
+        return False
+    if accumulation.kind == "accumulate_rows":
+        return a.shape == (*b.shape, parameter.type.shape[1])
+    return a.shape[:-1] == b.shape[:-1] and (a.shape[-1], b.shape[-1]) == parameter.type.shape

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from shardwright.ir.diagnostics import VerificationError
-from shardwright.ir.graph import Call, Graph, Op, Parameter, Phase, Region
+from shardwright.ir.graph import Call, Graph, Op, Phase, Region
 from shardwright.ir.program import (
     Bucket,
     BucketOp,
@@ -15,7 +15,7 @@ from shardwright.ir.program import (
     has_gradients,
 )
 from shardwright.ir.text import format_record
-from shardwright.ir.types import COPY, PARTIAL
+from shardwright.ir.types import COPY
 from shardwright.ir.verify.program_flat import Fault, FlatStage, error_at
 from shardwright.ir.verify.program_lifecycle import LIFECYCLES, BucketState
 
@@ -87,18 +87,6 @@ def _nested_ops(region: Region) -> Iterator[Op]:
             yield from _nested_ops(inner)
 
 
-def _fits(accumulation: Op, parameter: Parameter) -> bool:
-    """A fused accumulation has no result whose type would show that a collective was lost."""
-    if accumulation.kind == "accumulate":
-        return True
-    a, b = accumulation.operands
-    if any(where is PARTIAL for value in (a, b) for _, where in value.type.placements):
-        return False
-    if accumulation.kind == "accumulate_rows":
-        return a.shape == (*b.shape, parameter.type.shape[1])
-    return a.shape[:-1] == b.shape[:-1] and (a.shape[-1], b.shape[-1]) == parameter.type.shape
-
-
 class _Buckets:
     """Follows all the buckets of one stage through its step."""
 
@@ -135,11 +123,6 @@ class _Buckets:
                 if self.graph.parameters[name].role != "trainable":
                     raise VerificationError(
                         f"call `{call.name}` accumulates into `{name}`, which is not trainable"
-                    )
-                if not _fits(op, self.graph.parameters[name]):
-                    raise VerificationError(
-                        f"call `{call.name}` accumulates into `{name}` from values that do not "
-                        "fit each other or that still owe a sum"
                     )
                 writes.append(self.homes[name])
         return list(dict.fromkeys(reads)), list(dict.fromkeys(writes))

@@ -9,7 +9,8 @@ from torch import nn
 
 from shardwright.compiler.config import load_configs, support
 from shardwright.compiler.dsl import build_model
-from shardwright.compiler.strategy import format_strategy, resolve_strategy
+from shardwright.compiler.dsl.writer import format_strategy
+from shardwright.compiler.strategy import resolve_strategy
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.strategy import Mesh, Strategy
 from tests.dsl.helpers import EXAMPLE, resolve
