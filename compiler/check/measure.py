@@ -149,8 +149,9 @@ def measure(
     slack: float = 0.0,
 ) -> Measurement:
     """`size` is what the tolerance is relative to, if that is not `expected`."""
-    if size is None and not math.isfinite(size := norm(expected)):
-        size = norm(expected.nan_to_num(0, 0, 0))
+    if size is None:
+        size = norm(expected)
+        size = size if math.isfinite(size) else norm(expected.nan_to_num(0, 0, 0))
     apart, tolerated = distance(found.values, expected), TOLERANCES[key.kind] * size + slack
     is_multiple = tolerated < apart < math.inf and size > 0 and key.kind != "update"
     return Measurement(
@@ -181,7 +182,8 @@ class Yardstick:
         self, values: Values, in_fp64: Callable[[], Values], nudged: Callable[[int], Values]
     ) -> None:
         self._values = values
-        self._runs = [in_fp64, partial(nudged, 1), partial(nudged, -1)]
+        self._runs = [in_fp64]
+        self._runs += [partial(nudged, 1), partial(nudged, -1)]
         self._has_fp64 = False
         self._rounding: dict[Key, float] = {}
         self._zeros: set[Key] = set()
