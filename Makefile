@@ -3,13 +3,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 CUDA_VENV ?= .venv-cuda
-# Flags for pytest or the benchmark: make test ARGS="-k zero"
+# Flags for pytest, the benchmark or the sweep: make test ARGS="-k zero"
 ARGS ?=
 
 BIN := $(VENV)/bin
 PACKAGES := compiler ir passes backends conf
 
-.PHONY: demo test lint bench test-cuda-dry test-pretrained
+.PHONY: demo test lint bench families test-cuda-dry test-pretrained
 
 demo: $(VENV)/.installed
 	$(BIN)/compile conf=demo out=build/demo
@@ -23,10 +23,13 @@ lint: $(VENV)/.installed-dev $(PACKAGES:%=build/typing/shardwright/%)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/mypy -p shardwright -p bench
+	$(BIN)/mypy --follow-imports=silent -p shardwright -p bench -p tools
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m bench $(ARGS)
+
+families: $(VENV)/.installed-dev
+	$(BIN)/python -m tools.families $(ARGS)
 
 test-pretrained: $(VENV)/.installed-dev
 	HF_HUB_OFFLINE=0 $(BIN)/pytest tests/pretrained $(ARGS)
