@@ -18,14 +18,12 @@ from shardwright.compiler.dsl.statements import (
 )
 from shardwright.compiler.dsl.syntax import find_model, parse_file
 from shardwright.ir.diagnostics import Location, UserError
-from shardwright.ir.strategy import Mesh, SplitKind, Strategy
+from shardwright.ir.strategy import DEFAULT_CHUNKS, Mesh, SplitKind, Strategy
 
 Places = dict[str, Location]
 """Module paths, each with the pattern that named it."""
 
 _SPLIT_WORDS = {"column": "split by column", "row": "split by row", "none": "replicated"}
-_DEFAULT_CHUNKS = {"interleaved": 2, "zbv": 2}
-"""The schedules that put several chunks on a stage."""
 
 
 def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
@@ -176,12 +174,12 @@ def _micro_batches(settings: _Settings, mesh: Mesh) -> int:
 
 def _allows_chunks(settings: _Settings) -> bool:
     schedule, chunks = settings["parallel.schedule"], settings["parallel.chunks"]
-    return bool(schedule == "interleaved" or chunks == _DEFAULT_CHUNKS.get(schedule, 1))
+    return bool(schedule == "interleaved" or chunks == DEFAULT_CHUNKS.get(schedule, 1))
 
 
 def _chunks(settings: _Settings) -> int:
     key, schedule = "parallel.chunks", settings["parallel.schedule"]
-    usual = _DEFAULT_CHUNKS.get(schedule, 1)
+    usual = DEFAULT_CHUNKS.get(schedule, 1)
     if not settings.is_set(key):
         return usual
     if not _allows_chunks(settings):

@@ -9,6 +9,9 @@ from shardwright.ir.diagnostics import Location
 
 SplitKind = Literal["column", "row", "none"]
 
+DEFAULT_CHUNKS = {"interleaved": 2, "zbv": 2}
+"""The schedules that put several chunks on a stage."""
+
 
 @dataclass(frozen=True)
 class Mesh:

@@ -3,7 +3,7 @@
 from torch import nn
 
 from shardwright.compiler.dsl.patterns import EVERYTHING, ModuleTree, quote_path
-from shardwright.ir.strategy import SplitKind, Strategy
+from shardwright.ir.strategy import DEFAULT_CHUNKS, SplitKind, Strategy
 
 _SPLIT_STATEMENTS: dict[SplitKind, str] = {
     "column": "split {} by column over tp",
@@ -27,7 +27,7 @@ def format_strategy(strategy: Strategy, module: nn.Module) -> str:
         if len(patterns) > 1 or tree.in_order(strategy.cuts) != list(strategy.cuts):
             patterns = list(map(quote_path, strategy.cuts))
         lines.append("cut before " + ", ".join(patterns))
-    chunks = f" chunks {strategy.chunks}" if strategy.schedule in _DEFAULT_CHUNKS else ""
+    chunks = f" chunks {strategy.chunks}" if strategy.schedule in DEFAULT_CHUNKS else ""
     lines.append(f"schedule {strategy.schedule}{chunks}")
     lines.append(f"shard {EVERYTHING} over dp zero {strategy.zero}")
     recomputed = [EVERYTHING] if strategy.recompute == "full" else tree.compress(strategy.recompute)
