@@ -63,6 +63,8 @@ def _literal(data: Any, *, dtype: torch.dtype, device: object) -> Types:
 
 
 def _linear(x: Value, weight: Value, bias: Value | None, *, transposed: bool = False) -> Types:
+    if weight.ndim != 2:  # as traced; canonicalize makes it a matmul
+        return aten.infer("linear", (x, weight, bias), {})
     outputs, inputs = reversed(weight.shape) if transposed else weight.shape
     if x.shape[-1] != inputs or x.dtype != weight.dtype:
         raise ValueError(f"an input of {x.type} does not fit a weight of {weight.type}")

@@ -5,6 +5,7 @@ from typing import Any
 
 from shardwright.backends.pytorch import source
 from shardwright.backends.pytorch.source import ATOM, Expr, call, literal
+from shardwright.ir import aten
 from shardwright.ir.graph import DEVICE, Op, Value
 from shardwright.ir.types import Shard
 
@@ -23,7 +24,17 @@ def expression(op: Op, operand: Callable[[Value], Expr]) -> Expr:
 
 
 def _through_torch_ops(op: Op, /, *args: Any, **kwargs: Any) -> Expr:
+    # The IR has no strides, and some kernels misread a tensor that is not contiguous.
+    if not (aten.is_pointwise(op.kind) or aten.may_alias(op.kind)):
+        args = tuple(map(_contiguous, op.args, args))
     return call(f"torch.ops.{op.kind}" if "." in op.kind else f"aten.{op.kind}", *args, **kwargs)
+
+
+def _contiguous(original: Any, arg: Any) -> Any:
+    if isinstance(original, tuple):
+        return tuple(map(_contiguous, original, arg))
+    is_tensor = isinstance(original, Value) and original.ndim > 0
+    return Expr(f"{arg.at(ATOM)}.contiguous()") if is_tensor else arg
 
 
 def _given(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -180,6 +191,7 @@ SPELLINGS: dict[str, Spelling] = {
     "batch": lambda op, name: Expr(f"batch.{name}"),
     "bitcast": lambda op, x, dtype: call(f"{x.at(ATOM)}.contiguous().view", dtype),
     "view_as_complex": lambda op, x: call("torch.complex", Expr(f"*{x.at(ATOM)}.unbind(-1)")),
+    "_softmax_backward_data": function("aten._softmax_backward_data"),
     "slice": _slice,
     "select": lambda op, x, dim, index: _subscript(op, x, dim, str(index)),
     "einsum": lambda op, equation, operands, **_: call("torch.einsum", equation, *operands),

@@ -16,7 +16,7 @@ from torch import nn
 
 from shardwright.compiler.models.recorder import record_construction
 from shardwright.compiler.models.source import Constructed
-from shardwright.ir.diagnostics import Location, UserError
+from shardwright.ir.diagnostics import Location, UserError, nearest
 
 _KEY = "model.module"
 _LIBRARIES = [Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]]
@@ -35,7 +35,10 @@ def construct_user_module(settings: Mapping[str, Any], folder: Path) -> Construc
         # Imported before recording starts, so that tensors at a file's top level are real.
         for each in _targets(settings):
             try:
+                _check_name(each)
                 hydra.utils.get_object(each)
+            except UserError:
+                raise
             except Exception as error:
                 searched = f"modules are looked for in {folder}, then among installed packages"
                 raise _blame(error, f"cannot import `{each}`", searched) from error
@@ -54,6 +57,21 @@ def construct_user_module(settings: Mapping[str, Any], folder: Path) -> Construc
             return module(ids)
 
     return Constructed(name=target, module=module, tape=tape, forward=forward)
+
+
+def _check_name(target: str) -> None:
+    """For a name that its module lacks, Hydra logs a line and blames a package."""
+    home, _, name = target.rpartition(".")
+    if not home or "." in home:
+        return
+    names = dir(importlib.import_module(home))
+    if name not in names:
+        match = nearest(name, names)
+        raise UserError(
+            f"there is no `{name}` in `{home}`",
+            key=f"{_KEY}._target_",
+            help=f"did you mean `{home}.{match}`?" if match else "name a class or a function in it",
+        )
 
 
 def _use_plain_layers(module: nn.Module) -> None:

@@ -58,9 +58,7 @@ def _record(
     with state.lend_weights(recorder, module):
         before = state.attributes(module)
         logits = run()
-        after = state.attributes(module)
-        if changed := [name for name in after if after[name] is not before.get(name)]:
-            state.refuse_carried_state(changed, logits, run)
+        state.refuse_carried_state(module, before, logits, run)
     builder.graph.output(logits)
     return builder.graph
 

@@ -1,11 +1,13 @@
 """Lends the module traced tensors, and refuses what would differ from one step to the next."""
 
 import inspect
+import logging
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy
@@ -82,22 +84,45 @@ def _restore(table: dict[str, Any], contents: dict[str, Any]) -> None:
 
 
 def attributes(root: nn.Module) -> dict[str, Any]:
-    """The numbers and tensors that the modules hold, by path."""
-    return {
-        f"{path}.{name}".lstrip("."): held
-        for path, module in root.named_modules()
-        for table in (vars(module), *private.tensor_tables(module))
-        for name, held in table.items()
-        if isinstance(held, int | float | torch.Tensor)
-    }
+    """The numbers and tensors that the modules hold, by path, however deep in their containers."""
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
+
+    def visit(path: str, held: Any) -> None:
+        if isinstance(held, int | float | torch.Tensor):
+            found[path] = held
+        elif id(held) not in seen and (contents := _contents(held)):
+            seen.add(id(held))
+            for name, item in contents:
+                visit(f"{path}.{name}".lstrip("."), item)
+
+    for path, module in root.named_modules():
+        for table in (vars(module), *private.tensor_tables(module)):
+            visit(path, table)
+    return found
 
 
-def refuse_carried_state(changed: list[str], first: fx.Node, run: Callable[[], fx.Node]) -> None:
-    """Refuse a model whose second step would differ from its first.
+def _contents(held: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(held, dict):
+        return held.items()
+    if isinstance(held, list | tuple | deque):
+        return list(enumerate(held))
+    is_code = callable(held) or isinstance(held, ModuleType | logging.Logger)
+    return () if is_code else getattr(held, "__dict__", {}).items()
+
+
+def refuse_carried_state(
+    root: nn.Module, before: Mapping[str, Any], first: fx.Node, run: Callable[[], fx.Node]
+) -> None:
+    """Refuse a model whose later steps would differ from its first. `before` is its `attributes`.
 
     Most attributes that a forward sets are harmless: cached masks, values kept for inspection.
     A second call tells those from counters and from memories of the previous batch.
     """
+    after = attributes(root)
+    changed = [name for name in after if after[name] is not before.get(name)]
+    if not changed:
+        return
     graph = first.graph
     length = len(graph.nodes)
     second = run()
@@ -106,11 +131,20 @@ def refuse_carried_state(changed: list[str], first: fx.Node, run: Callable[[], f
     for node in graph.nodes:
         arguments = fx.map_arg((node.args, node.kwargs), lambda x: f"%{numbers[x]}")
         numbers[node] = computations.setdefault((node.target, repr(arguments)), len(computations))
-    if numbers[first] != numbers[second]:
+    again = attributes(root)
+    # A counter may switch the model to other code at any later step.
+    counters = [
+        n for n in changed if isinstance(after[n], int | float) and again.get(n) != after[n]
+    ]
+    differs = numbers[first] != numbers[second]
+    if differs or counters:
+        names = changed if differs else counters
         raise UserError(
-            "the model computes something else when it is called a second time",
+            "the model computes something else when it is called a second time"
+            if differs
+            else "the model counts its calls, so later steps may differ from the first",
             key="model",
-            note=f"its forward changes {', '.join(f'`{name}`' for name in changed[:3])}",
+            note=f"its forward changes {', '.join(f'`{name}`' for name in names[:3])}",
             help="keep nothing between calls; the program runs the same operators in every step",
         )
     for node in reversed(list(graph.nodes)[length:]):

@@ -10,7 +10,7 @@ from shardwright.ir.graph import Block, Op, Region, Value
 from shardwright.ir.types import TensorType, gradient_placement
 from shardwright.passes import dataflow
 from shardwright.passes.backward.derived import derive
-from shardwright.passes.backward.formulas import FORMULAS, sum_to_shape, zeros_like
+from shardwright.passes.backward.formulas import apply_formula, sum_to_shape, zeros_like
 from shardwright.passes.canonicalize.spellings import cast
 from shardwright.passes.costs import matmul_flops
 from shardwright.passes.recompute import rematerialize
@@ -68,9 +68,7 @@ class _Tape:
         wanted = [operand in self.needing for operand in op.operands]
         if op.kind in operators.CONVERSIONS.values():
             outgoing: Sequence[Value | None] = [self._convert_back(op, self.gradients[op.result])]
-        elif (
-            op.kind in FORMULAS and (found := FORMULAS[op.kind](self.b, op, *incoming)) is not None
-        ):
+        elif (found := apply_formula(self.b, op, incoming)) is not None:
             outgoing = found
         else:
             outgoing = derive(self.b, op, incoming, wanted)
@@ -107,6 +105,8 @@ class _Tape:
 
     def _fit(self, gradient: Value, type: TensorType) -> Value:
         """Undo broadcasting and promotion, and give the gradient its placement."""
+        if gradient.dtype.is_complex and not type.dtype.is_complex:
+            gradient = self.b("real", gradient)
         gradient = cast(self.b, sum_to_shape(self.b, gradient, type.shape), type.dtype)
         if gradient.type != type:
             recent = self.b.ops[self.first_new :]

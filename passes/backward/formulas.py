@@ -26,6 +26,14 @@ def formula(*kinds: str) -> Callable[[Formula], Formula]:
     return register
 
 
+def apply_formula(b: Builder, op: Op, incoming: Sequence[Value | None]) -> Gradients:
+    """None where there is no formula. These hold for real numbers only: none conjugates."""
+    is_complex = any(value.dtype.is_complex for value in (*op.operands, *op.results))
+    if op.kind not in FORMULAS or (is_complex and op.kind not in ("to", "function")):
+        return None
+    return FORMULAS[op.kind](b, op, *incoming)
+
+
 def zeros_like(b: Builder, value: Value) -> Value:
     return b("zeros", value.shape, dtype=value.dtype, device=DEVICE)
 
@@ -56,14 +64,12 @@ def _sub(b: Builder, op: Op, dy: Value) -> Gradients:
 @formula("mul")
 def _mul(b: Builder, op: Op, dy: Value) -> Gradients:
     x, y = op.args
-    if op.result.dtype.is_complex:
-        return None
     return _of_values(op.args, [lambda: b("mul", dy, y), lambda: b("mul", dy, x)])
 
 
 @formula("div")
 def _div(b: Builder, op: Op, dy: Value) -> Gradients:
-    if op.kwargs or op.result.dtype.is_complex:
+    if op.kwargs:
         return None
     dx = b("div", dy, op.args[1])
     return _of_values(op.args, [lambda: dx, lambda: b("neg", b("mul", dx, op.result))])
@@ -100,7 +106,7 @@ def _stack(b: Builder, op: Op, dy: Value) -> Gradients:
 @formula("matmul")
 def _matmul(b: Builder, op: Op, dy: Value) -> Gradients:
     x, y = op.args
-    if min(x.ndim, y.ndim) < 2 or dy.dtype.is_complex:
+    if min(x.ndim, y.ndim) < 2:
         return None
 
     def transposed(matrix: Value) -> Value:
@@ -111,19 +117,25 @@ def _matmul(b: Builder, op: Op, dy: Value) -> Gradients:
 
 @formula("einsum")
 def _einsum(b: Builder, op: Op, dy: Value) -> Gradients:
-    if not (terms := einsum_terms(op)) or len(op.operands) != 2 or dy.dtype.is_complex:
+    """An operand's gradient is the same einsum, with the result in that operand's place."""
+    if not (found := einsum_terms(op)) or any("..." in term for term in found[0]):
         return None
-    (left, right), result = terms
-    if not set(left) ^ set(right) <= set(result) or "..." in (*left, *right):
-        return None
-    sizes = [dict(zip(t, v.shape, strict=True)) for t, v in zip(terms[0], op.operands, strict=True)]
-    if any(sizes[1].get(letter, size) != size for letter, size in sizes[0].items()):
-        return None
-    x, y = op.operands
-    first, second, out = ("".join(term) for term in (left, right, result))
+    terms, result = ["".join(term) for term in found[0]], "".join(found[1])
+    sizes = {
+        pair
+        for t, x in zip(terms, op.operands, strict=True)
+        for pair in zip(t, x.shape, strict=True)
+    }
+    letters = "".join([*terms, result])
+    if len(sizes) != len(set(letters)) or any(letters.count(letter) == 1 for letter in letters):
+        return None  # an operand is broadcast, or summed by itself
     return [
-        b("einsum", f"{out},{second}->{first}", (dy, y)),
-        b("einsum", f"{out},{first}->{second}", (dy, x)),
+        b(
+            "einsum",
+            f"{','.join([result, *terms[:n], *terms[n + 1 :]])}->{term}",
+            (dy, *op.operands[:n], *op.operands[n + 1 :]),
+        )
+        for n, term in enumerate(terms)
     ]
 
 

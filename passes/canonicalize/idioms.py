@@ -56,6 +56,8 @@ _GELU = ["mul", ["mul", "x", 0.5], ["add", ["tanh", ["mul", _CUBIC, math.sqrt(2 
 
 
 def recognize(b: Builder, op: Op, trainable: Container[str]) -> Value | None:
+    if any(result.dtype.is_complex for result in op.results):
+        return None
     for found in _match_op(b, _RMS, op, {}):
         x = found["x"]
         if found["dim"] in (-1, x.ndim - 1) and isinstance(found["eps"], int | float):

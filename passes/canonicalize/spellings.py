@@ -66,8 +66,9 @@ def permutation(op: Op) -> list[int]:
 
 @spelling("alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "positive")
 def _identity(b: Builder, op: Op) -> Replacement:
-    # Nothing is written in place and `reshape` copies when it must, so strides do not matter.
-    return op.operands[0]
+    # Nothing is written in place, and the emitter sees to strides where a kernel minds them.
+    # A copy of a complex tensor is kept: it carries out a lazy conjugation.
+    return None if op.kind == "clone" and op.result.dtype.is_complex else op.operands[0]
 
 
 @spelling("_to_copy")
@@ -199,7 +200,12 @@ def _matmul(b: Builder, op: Op) -> Replacement:
 def _add_matmul(b: Builder, op: Op) -> Replacement:
     addend, x, y = op.args
     beta, alpha = op.kwargs.get("beta", 1), op.kwargs.get("alpha", 1)
-    if op.kind == "addmm" and alpha == beta == 1 and addend.shape == y.shape[1:]:
+    if (
+        op.kind == "addmm"
+        and not y.dtype.is_complex
+        and alpha == beta == 1
+        and addend.shape == y.shape[1:]
+    ):
         return b("linear", x, y, addend, transposed=True)
     product = scaled(b, b("matmul", x, y), alpha)
     return b("add", product, scaled(b, addend, beta)) if beta else product
@@ -237,9 +243,13 @@ def _convolution(b: Builder, op: Op) -> Replacement:
 @spelling("linear")
 def _linear(b: Builder, op: Op) -> Replacement:
     x, weight, bias = op.args
-    if bias is None or bias.shape == op.result.shape[-1:]:
-        return None
-    return b("add", b("linear", x, weight, None), bias)
+    if weight.ndim == 2 and not weight.dtype.is_complex:
+        if bias is None or bias.shape == op.result.shape[-1:]:
+            return None
+        product = b("linear", x, weight, None)
+    else:
+        product = b("matmul", x, permute(b, weight, range(weight.ndim)[::-1]))
+    return product if bias is None else b("add", product, bias)
 
 
 @spelling("embedding")

@@ -69,7 +69,7 @@ class Propagator:
         if not self.may_take(seed, split):
             return None
         reach = Reach()
-        return self._flood(reach, self._take(seed, split, reach), self.may_take)
+        return self._flood(reach, self._take(seed, split, reach), self._may_pass)
 
     def spread_from(self, shards: Mapping[Value, Shard], permitted: Permission) -> Reach:
         """Where it leads that these values are split, through the operators that are permitted."""
@@ -119,6 +119,23 @@ class Propagator:
             if rest or complete[factor].units != tiling.units:
                 return None
         return complete
+
+    def _may_pass(self, op: Op, split: Split) -> bool:
+        """Whether a split should go on through an operator, rather than stop and gather.
+
+        What stays whole is all-reduced, forward or backward, and attention scores can be far
+        larger than what they are made of. A weight's whole input is reduced once for all its users.
+        """
+        has_weight = any(value in self.demands for value in op.operands)
+        elements = {True: 0, False: 0}
+        for value, layout in self.tensors(op):
+            is_split = self.rules[op].shard(layout, split) is not None
+            is_free = value in self.constants or (
+                has_weight and not is_split and value in op.operands
+            )
+            if not is_free and value not in self.demands:
+                elements[is_split] += value.type.numel
+        return elements[False] <= elements[True] and self.may_take(op, split)
 
     def may_take(self, op: Op, split: Split) -> bool:
         rule: Rule = self.rules[op]

@@ -35,3 +35,15 @@ def test_padded_heads_whose_padding_turns_to_nan(net, out):
 def test_a_model_without_layers_is_cut_where_told(net, out):
     compiled = net("Flat").check(out, "tp=2 pp=2 recompute=full", strategy="cut before head")
     assert [len(stage["calls"]) for stage in compiled.manifest["stages"]] == [1, 1]
+
+
+@pytest.mark.parametrize("name", ["Strided", "Complex"])
+@pytest.mark.parametrize("layout", ["dp=1", "tp=3 sequence=true train.seq_len=10"])
+def test_strides_and_conjugates_are_kept(net, out, name, layout):
+    net(name).check(out, layout)
+
+
+def test_attention_scores_are_not_all_reduced(net, out):
+    graph = net("HeadList").check(out, "tp=2").lowered.program.graph
+    summed = [op.result.shape for op in graph.blocks["layer"].ops() if op.kind == "all_reduce"]
+    assert summed and (2, 12, 12) not in summed

@@ -104,7 +104,7 @@ def test_an_exception_points_at_the_users_line(tmp_path, line, message):
     [
         ({"width": 3}, "no `_target_`"),
         ({"_target_": "nest.Net"}, "No module named 'nest'"),
-        ({"_target_": "nets.Nett"}, "cannot import `nets.Nett`"),
+        ({"_target_": "nets.Nett"}, "did you mean `nets.Net`"),
         ({"_target_": "nets.Net", "width": 3}, "unexpected keyword argument 'width'"),
         ({"_target_": "collections.OrderedDict"}, "not an `nn.Module`"),
     ],
@@ -113,7 +113,7 @@ def test_a_wrong_target_is_refused(tmp_path, module, message):
     (tmp_path / "nets.py").write_text(source_of("pass"))
     with pytest.raises(UserError, match=message) as refusal:
         load_model(ModelConfig(module=module), tmp_path)
-    assert refusal.value.key == "model.module"
+    assert refusal.value.key.startswith("model.module")
 
 
 @pytest.mark.parametrize(

@@ -213,3 +213,78 @@ class Flat(nn.Module):
 
     def forward(self, ids):
         return self.head(self.hidden(self.embed(ids)).tanh())
+
+
+class StridedLayer(Mlp):
+    """Kernels that assume contiguous memory, on transposed inputs and gradients."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(WIDTH, WIDTH, 1)
+        self.groups = nn.GroupNorm(4, WIDTH)
+        self.instances = nn.InstanceNorm1d(WIDTH, affine=True)
+        self.gate = nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, x):
+        channels = self.instances(self.groups(self.conv(x.transpose(1, 2))))
+        mixed = torch.native_group_norm(
+            x.mT.contiguous(), None, None, len(x), WIDTH, x.shape[1], 2, 1e-5
+        )
+        x = x + 0.1 * (channels + mixed[0]).transpose(1, 2)
+        x = x + 0.1 * F.layer_norm(x.mT, x.shape[1:2]).mT + 0.1 * x.mT.softmax(-1).mT
+        return super().forward(x) * F.linear(x, self.gate).sigmoid()[..., None]
+
+
+class Strided(Stack):
+    def __init__(self):
+        super().__init__(StridedLayer, depth=2)
+
+
+class ComplexLayer(Mlp):
+    """A linear recurrent unit's kind of arithmetic, whose gradients need conjugates."""
+
+    def __init__(self):
+        super().__init__()
+        self.into = nn.Parameter(torch.randn(2, WIDTH, 6))
+        self.back = nn.Parameter(torch.randn(WIDTH, 6, 2))
+
+    def forward(self, x):
+        state = x.to(torch.cfloat) @ torch.complex(*self.into)
+        state = (
+            torch.einsum("bsn,bsm->bsn", state * state.conj().exp() / (2 + state), state)
+            + x[..., :6]
+        )
+        return super().forward(x + F.linear(state, torch.view_as_complex(self.back)).real)
+
+
+class Complex(Stack):
+    def __init__(self):
+        super().__init__(ComplexLayer, depth=2)
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(WIDTH, 4) for _ in range(3))
+
+    def forward(self, x):
+        return (self.q(x) @ self.k(x).mT).softmax(-1) @ self.v(x)
+
+
+class HeadListLayer(Mlp):
+    """A module for each head, and an einsum of three."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(Head() for _ in range(2))
+        self.out = nn.Parameter(torch.randn(8, WIDTH))
+        self.gain = nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        mixed = torch.cat([head(x) for head in self.heads], -1)
+        return super().forward(x + torch.einsum("bsf,f,fd->bsd", mixed, self.gain, self.out))
+
+
+class HeadList(Stack):
+    def __init__(self):
+        super().__init__(HeadListLayer, depth=2)

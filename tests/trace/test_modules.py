@@ -195,7 +195,8 @@ def harmless_attributes(m, x):
     if not hasattr(m, "cached"):
         m.cached = torch.ones(7, 7).tril()
     m.last_input = x
-    m.calls = getattr(m, "calls", 0) + 1
+    m.length = x.shape[1]
+    m.history = [*getattr(m, "history", []), x.detach()]
     return m.cached @ x
 
 

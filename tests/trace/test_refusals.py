@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import random
 
@@ -135,6 +136,24 @@ def remember(m, x):
 @pytest.mark.parametrize("body", [warm_up, remember])
 def test_state_that_carries_over_to_the_next_call(body):
     assert refusal(Toy(body, step=0)).note == "its forward changes `step`"
+
+
+def test_a_counter_that_could_switch_later_steps():
+    def warm_up(m, x):
+        m.step += 1
+        return x if m.step < 100 else 3 * x
+
+    assert "counts its calls" in refusal(Toy(warm_up, step=0)).message
+
+
+@pytest.mark.parametrize("memory", [lambda: [0], lambda: {0: 0}, lambda: collections.UserList([0])])
+def test_a_memory_of_the_last_batch_inside_a_container(memory):
+    def remember(m, x):
+        x = x + m.memory[0]
+        m.memory[0] = x.detach()
+        return x
+
+    assert refusal(Toy(remember, memory=memory())).note.startswith("its forward changes `memory.")
 
 
 def test_a_branch_on_a_buffer_whose_value_is_not_given():
