@@ -107,7 +107,7 @@ def _check_standalone(tree: ast.Module, path: Path) -> None:
             beside = (path.parent / f"{package}.py", path.parent / package / "__init__.py")
             if (
                 package == "shardwright"
-                or getattr(node, "level", 0)
+                or (isinstance(node, ast.ImportFrom) and node.level > 0)
                 or any(file.is_file() for file in beside)
             ):
                 raise UserError(

@@ -2,9 +2,10 @@
 
 import math
 import os
+import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from shardwright.compiler.dsl.patterns import ModuleTree
 from shardwright.ir import operators
 from shardwright.ir.graph import Graph, Op
 from shardwright.passes.costs import matmul_flops
+from shardwright.passes.tensor.directives import matrices
 from shardwright.passes.tensor.user_rules import find_rule
 
 _NOTABLE_SHARE = 0.05
@@ -80,10 +82,25 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     for kind, label in (("column", "by column"), ("row", "by row"), ("none", "not split")):
         if modules := [path for path, split in strategy.splits.items() if split == kind]:
             yield label, ", ".join(tree.compress(modules))
+    if others := _other_splits(compiled.lowered.history["tensor"], strategy.splits):
+        yield "also split", ", ".join(others)
     if strategy.recompute:
         full = strategy.recompute == "full"
         yield "recompute", "every layer" if full else ", ".join(tree.compress(strategy.recompute))
     yield "data", compiled.data.description
+
+
+def _other_splits(graph: Graph, modules: Container[str]) -> list[str]:
+    """The split matrices that no `split` statement for one of these modules stands for."""
+    named = {matrix.parameter for matrix in matrices(graph) if matrix.module in modules}
+    split = (
+        re.sub(r"\.\d+\.", ".*.", name)
+        for name, parameter in graph.parameters.items()
+        if name not in named
+        and len(parameter.type.shape) > 1
+        and parameter.type.shape != parameter.type.global_shape
+    )
+    return list(dict.fromkeys(split))
 
 
 def _warnings(compiled: CompiledProgram) -> Iterator[str]:
@@ -110,20 +127,27 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
 
 def _tensor_warnings(graph: Graph, axis: str, rules: Mapping[str, str]) -> Iterator[str]:
     """What runs whole on every rank, and what that costs."""
-    flops: Counter[bool] = Counter()
+    total, repeated = 0, Counter[Op]()
     gathered: Counter[str] = Counter()
     for name, calls in Counter(call.block for call in graph.calls).items():
         body = graph.blocks[name].forward
         users = body.users()
         for op in body.ops:
-            flops[_is_split(op, axis)] += calls * matmul_flops(op)
+            total += calls * matmul_flops(op)
+            if not _is_split(op, axis):
+                repeated[op] = calls * matmul_flops(op)
             if op.kind == "all_gather":
                 for user in users[op.result]:
                     if not _is_split(user, axis) and user.kind != "merge_cross_entropy":
                         gathered[_describe(user, rules)] += calls * op.result.type.nbytes
-    if flops[False] > _NOTABLE_SHARE * flops.total():
-        share = math.floor(100 * flops[False] / flops.total())
-        yield f"{share}% of a rank's matmul work is not split over {axis}, so every rank repeats it"
+    if repeated.total() > _NOTABLE_SHARE * total:
+        share, ((largest, _),) = math.floor(100 * repeated.total() / total), repeated.most_common(1)
+        yield (
+            f"{share}% of a rank's matmul work is not split over {axis}; "
+            f"most of all, {_describe(largest, rules)} runs whole"
+        )
+        if largest.kind == "function":
+            yield "to split an autograd.Function, make it an operator with a rule (model.imports)"
     for operator, size in gathered.most_common(3):
         yield f"{operator} runs whole: {decimal(size)} gathered over {axis} in each micro-batch"
 
@@ -135,4 +159,5 @@ def _is_split(op: Op, axis: str) -> bool:
 def _describe(op: Op, rules: Mapping[str, str]) -> str:
     where = f" at {op.origin.file}:{op.origin.line}" if op.origin.file else ""
     has_rule = op.kind in operators.CONVERSIONS.values() or find_rule(op, rules)
-    return f"`{op.kind}`{where}{'' if has_rule else ' has no sharding rule and'}"
+    name = op.args[0] if op.kind == "function" else op.kind
+    return f"`{name}`{where}{'' if has_rule else ' has no sharding rule and'}"

@@ -8,8 +8,13 @@ from dataclasses import replace
 from shardwright.backends.pytorch.expressions import expression
 from shardwright.backends.pytorch.ranges import describe_calls
 from shardwright.backends.pytorch.source import Expr, Lines, identifier, literal, tuple_of
-from shardwright.backends.pytorch.variables import Variables, choose_inlined
-from shardwright.ir import aten, operators
+from shardwright.backends.pytorch.variables import (
+    Variables,
+    choose_inlined,
+    returned,
+    returns_sequence,
+)
+from shardwright.ir import operators
 from shardwright.ir.builder import substitute
 from shardwright.ir.graph import DEVICE, Block, Graph, Op, Phase, Region, Value
 from shardwright.ir.types import LOCAL, PARTIAL, Shard
@@ -74,7 +79,26 @@ def emit_blocks(graph: Graph, has_imports: bool) -> str:
     for block in graph.blocks.values():
         calls = describe_calls([call.name for call in graph.calls if call.block == block.name])
         _emit_block(out, block, calls, reserved)
-    return f"{_header(out.code(), has_imports)}{out}"
+    header = _header(out.code(), has_imports)
+    return f"{header}{_name_tilings(out)}{out}"
+
+
+def _name_tilings(out: Lines) -> str:
+    """Define each tiling once, at the top of the file."""
+    names: dict[str, str] = {}
+    for tiling in re.finditer(r"shards\.Tiling\(dim=(\d+)(?:[^()]|\([^()]*\))*\)", out.code()):
+        if tiling[0] not in names:
+            name = f"ALONG_{tiling[1]}"
+            earlier = sum(other.startswith(f"shards.Tiling(dim={tiling[1]},") for other in names)
+            names[tiling[0]] = f"{name}_{earlier + 1}" if earlier else name
+    definitions = Lines()
+    if names:
+        definitions.add("")
+        definitions.comment("How a dimension is dealt out to the ranks.")
+    for tiling_text, name in names.items():
+        out.replace(tiling_text, name)
+        definitions.add(f"{name} = {tiling_text}")
+    return str(definitions)
 
 
 def _header(code: str, has_imports: bool) -> str:
@@ -218,12 +242,8 @@ class _Function:
             self.out.add(value)
             return
         results = iter(op.results)
-        slots = (
-            aten.returns(op.kind, op.args, op.kwargs) if operators.is_aten(op.kind) else op.results
-        )
-        names = [self._target(next(results), op, now) if slot else "_" for slot in slots]
-        is_sequence = len(names) > 1 or (operators.is_aten(op.kind) and aten.returns_list(op.kind))
-        self.out.add(f"{_unpacked(names) if is_sequence else names[0]} = {value}")
+        names = [self._target(next(results), op, now) if has else "_" for has in returned(op)]
+        self.out.add(f"{_unpacked(names) if returns_sequence(op) else names[0]} = {value}")
         if op.kind in ("linear", "lookup") and (layout := _layout(op.result)):
             self.out.remark(layout)
 

@@ -39,6 +39,8 @@ def literal(value: Any) -> Expr:
         return Expr(str(value))
     if isinstance(value, complex):
         return call("complex", value.real, value.imag)
+    if value == torch.finfo(torch.float32).min:
+        return Expr("torch.finfo(torch.float32).min")
     text = repr(value)
     if isinstance(value, float) and not math.isfinite(value):
         text = re.sub("(inf|nan)", r"torch.\1", text)
@@ -98,6 +100,9 @@ class Lines:
 
     def extend(self, other: "Lines") -> None:
         self._lines += [replace(line, depth=self._depth + line.depth) for line in other._lines]
+
+    def replace(self, old: str, new: str) -> None:
+        self._lines = [replace(line, code=line.code.replace(old, new)) for line in self._lines]
 
     def remark(self, text: str) -> None:
         """Comment on the last statement, if its line has room."""

@@ -6,7 +6,7 @@ from itertools import count
 
 from shardwright.backends.pytorch.expressions import expression
 from shardwright.backends.pytorch.source import Expr, identifier
-from shardwright.ir import operators, paths
+from shardwright.ir import aten, operators, paths
 from shardwright.ir.graph import Op, Region, Value
 
 _LONGEST_INLINED = 64
@@ -15,8 +15,20 @@ _VIEWS = frozenset({"reshape", "transpose", "permute", "unsqueeze", "expand", "s
 
 
 def stands_alone(op: Op) -> bool:
-    """Whether an operator needs a statement of its own: its place in the order matters."""
-    return op.kind in operators.COLLECTIVES or operators.is_random(op) or len(op.results) != 1
+    """Whether an operator needs a statement of its own: its place matters, or it is unpacked."""
+    is_placed = op.kind in operators.COLLECTIVES or operators.is_random(op)
+    return is_placed or len(op.results) != 1 or returns_sequence(op)
+
+
+def returned(op: Op) -> list[bool]:
+    """For each item that the call returns, whether it is a result and not None."""
+    if not operators.is_aten(op.kind):
+        return [True] * len(op.results)
+    return [item is not None for item in aten.returns(op.kind, op.args, op.kwargs)]
+
+
+def returns_sequence(op: Op) -> bool:
+    return len(returned(op)) > 1 or (operators.is_aten(op.kind) and aten.returns_list(op.kind))
 
 
 def choose_inlined(region: Region, kept: Collection[Value]) -> set[Value]:

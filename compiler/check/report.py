@@ -177,6 +177,10 @@ class Report:
 
         body = plan.folded.block_of(plan.folded.calls[call]).forward
         ops = [op for op in body.ops if op.origin.file and op.kind not in operators.LEAVES]
+        for name in dict.fromkeys(op.kind.replace(".", "::") for op in ops if "." in op.kind):
+            notes.append(
+                f"it calls your `{name}`: is its rule true, and {plan.out}/imports current?"
+            )
         source = [source_of(op) for op in (ops[-1:] if is_forward else ops[:1])]
         # Within a backward, the parameters' gradients show how far it was still right.
         own = [

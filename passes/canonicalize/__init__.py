@@ -8,6 +8,7 @@ from shardwright.ir.diagnostics import UserError
 from shardwright.ir.graph import Block, Graph, Op, Region, Value, map_values
 from shardwright.passes import dataflow
 from shardwright.passes.base import Pass
+from shardwright.passes.canonicalize import arithmetic  # noqa: F401  (it adds its spellings)
 from shardwright.passes.canonicalize.attention import canonical_attention
 from shardwright.passes.canonicalize.idioms import recognize
 from shardwright.passes.canonicalize.pieces import merge_pieces

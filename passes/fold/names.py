@@ -12,6 +12,7 @@ _RESULTS = {
     "attention": ("attended", "stats"),
     "cross_entropy": ("loss", "log_probs"),
     "linear": ("projected",),
+    **dict.fromkeys(("split_with_sizes", "unbind", "slice", "select"), ("piece",)),
     "lookup": ("embedded",),
     "matmul": ("product",),
     "einsum": ("product",),

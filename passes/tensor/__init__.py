@@ -70,11 +70,11 @@ class Tensor(Pass[Graph, Graph]):
         values = {op.args[0]: op.result for op in body.ops if op.kind == "weight"}
         demands = {values[local]: demand for local, demand, _ in weights}
         buffers = values.keys() - {local for local, _, _ in weights}
-        plan = Propagator(body, dataflow.constant_values(body, buffers), demands, self.rules)
-        Search(plan, ranks).run()
-        edges = split_sequence(plan, inputs, ranks) if self.sequence else {}
+        plan = Propagator(body, dataflow.constant_values(body, buffers), demands, self.rules, ranks)
+        Search(plan).run()
+        edges = split_sequence(plan, inputs) if self.sequence else {}
         shared = {values[local] for local, _, is_shared in weights if is_shared}
-        lowered = Lowering(plan, shared, self.axis, ranks).run(edges)
+        lowered = Lowering(plan, shared, self.axis).run(edges)
         check_local_shapes(lowered, self.rules)
         return Block(block.name, {"forward": attach_biases(lowered)})
 

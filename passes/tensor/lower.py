@@ -9,15 +9,17 @@ from dataclasses import replace
 from shardwright.ir.builder import Builder
 from shardwright.ir.graph import Op, Region, Value
 from shardwright.ir.operators import conversion
-from shardwright.ir.types import COPY, PARTIAL, REPLICATE, Placement, Shard
+from shardwright.ir.types import COPY, PARTIAL, REPLICATE, Placement, Shard, TensorType
+from shardwright.passes.canonicalize.spellings import cast
 from shardwright.passes.tensor.local import Site, padding_value, run_locally
 from shardwright.passes.tensor.propagate import Propagator
+from shardwright.passes.tensor.rules import broadcasts_freely
 
 
 class Lowering:
-    def __init__(self, plan: Propagator, shared: set[Value], axis: str, ranks: int) -> None:
+    def __init__(self, plan: Propagator, shared: set[Value], axis: str) -> None:
         """`shared` holds the weights that other calls use too."""
-        self.plan, self.shared, self.axis, self.ranks = plan, shared, axis, ranks
+        self.plan, self.shared, self.axis, self.ranks = plan, shared, axis, plan.ranks
         self.b = Builder()
         self.made: dict[Value, Value] = {}
         self.converted: dict[tuple[Value, Placement], Value] = {}
@@ -91,27 +93,44 @@ class Lowering:
         rule, split = self.plan.rules[op], self.plan.chosen[op]
         placements = [rule.shard(layout, split) or PARTIAL for layout in rule.results]
         types = tuple(self._moved(v, p).type for v, p in zip(op.results, placements, strict=True))
-        padded = any(tiling.is_padded(self.ranks) for tiling in split.values())
-        # Padding may hold anything until it would enter a sum: a partial result here, or in the
-        # backward the gradient of an operand that lacks the split factor.
-        sums_backward = any(
+        unsplit = [
             not isinstance(need, Shard) and value not in self.plan.constants
             for value, need in zip(op.operands, needs, strict=True)
-        )
-        if padded:
-            sums = sums_backward or PARTIAL in placements
+        ]
+        # Padding may hold anything, NaN included, until it would enter a sum: a partial result
+        # here, or in the backward the gradient of an operand that lacks the split factor.
+        padded = any(tiling.is_padded(self.ranks) for tiling in split.values())
+        if padded and broadcasts_freely(op):
             operands = [
-                self._mask(value, padding_value(op))
-                if self._is_exposed(op, original, sums)
-                else value
-                for original, value in zip(op.operands, operands, strict=True)
+                self._broadcast(value, types[0]) if lacks else value
+                for value, lacks in zip(operands, unsplit, strict=True)
+            ]
+            unsplit = []
+        if padded:
+            sums = any(unsplit) or PARTIAL in placements
+            operands = [
+                self._mask(value, padding_value(op)) if self._is_exposed(op, old, sums) else value
+                for old, value in zip(op.operands, operands, strict=True)
             ]
         results = tuple(run_locally(self.b, Site(op.on(operands), types, self.axis, self.ranks)))
         for old, new in zip(op.results, results, strict=True):
             new.name = old.name
-        if padded and sums_backward:
-            results = self._mask(results[0], 0.0), *results[1:]
+        if padded and any(unsplit):
+            results = tuple(self._mask(result, 0.0) for result in results)
         return results
+
+    def _broadcast(self, value: Value, result: TensorType) -> Value:
+        """Stretch an operand along the split dimension, so that its gradient can be masked before
+        it is summed. Zeros in the other operands would not do: a quotient makes NaN of them."""
+        shard = result.placement(self.axis)
+        if not (value.dtype.is_floating_point and result.dtype.is_floating_point):
+            return value
+        assert isinstance(shard, Shard)
+        shape = [*[1] * (len(result.shape) - value.ndim), *value.shape]
+        shape[shard.dim] = result.shape[shard.dim]
+        stretched = self.b("expand", cast(self.b, value, result.dtype), tuple(shape))
+        stretched.type, stretched.name = stretched.type.placed(self.axis, shard), value.name
+        return self._mask(stretched, 0.0)
 
     def _is_exposed(self, op: Op, operand: Value, sums: bool) -> bool:
         """A weight's padding must get no gradient; masking a matrix's neighbours ensures that."""

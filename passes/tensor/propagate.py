@@ -50,8 +50,10 @@ class Propagator:
         constants: set[Value],
         demands: Mapping[Value, Demand],
         user_rules: Mapping[str, str],
+        ranks: int,
     ) -> None:
         self.body, self.constants, self.demands = body, constants, demands
+        self.user_rules, self.ranks = user_rules, ranks
         self.producers, self.users = body.producers(), body.users()
         self.rules = {
             op: rule
@@ -139,6 +141,11 @@ class Propagator:
 
     def may_take(self, op: Op, split: Split) -> bool:
         rule: Rule = self.rules[op]
+        # Zeros keep padding out of our operators' sums, but nothing is known of a user's.
+        if op.kind in self.user_rules and any(t.is_padded(self.ranks) for t in split.values()):
+            sums = (not rule.shard(layout, split) for _, layout in self.tensors(op))
+            if any(sums):
+                return False
         return op not in self.chosen and all(
             self.demands[value].allows(rule.shard(layout, split))
             for value, layout in self.tensors(op)

@@ -25,6 +25,12 @@ def _maker(kind: str) -> MakeRule | None:
     return SHARDING_RULES.get(kind, pointwise if tagged else None)
 
 
+def broadcasts_freely(op: Op) -> bool:
+    """Whether an operator gives the same result for an operand that is expanded beforehand."""
+    is_pointwise = _maker(op.kind) is pointwise or op.kind == "function"
+    return is_pointwise and op.kind not in ("expand", "masked_fill")
+
+
 def spec(text: str, **options: str) -> MakeRule:
     return lambda op: rule(op, text, **options)
 

@@ -19,8 +19,8 @@ _WORTH_A_GATHER = 0.02
 
 
 class Search:
-    def __init__(self, propagator: Propagator, ranks: int) -> None:
-        self.graph, self.ranks = propagator, ranks
+    def __init__(self, propagator: Propagator) -> None:
+        self.graph, self.ranks = propagator, propagator.ranks
         self.static = static_values(propagator.body)
         self.weights = {v for v in self.static - propagator.constants if v.ndim >= 2}
 

@@ -14,9 +14,9 @@ from shardwright.passes.tensor.propagate import Propagator
 _SEQUENCE_DIM = 1
 
 
-def split_sequence(plan: Propagator, inputs: Sequence[Placement], ranks: int) -> dict[Value, Shard]:
+def split_sequence(plan: Propagator, inputs: Sequence[Placement]) -> dict[Value, Shard]:
     """Add to `plan.chosen`, and return the block's inputs and outputs that are split."""
-    body = plan.body
+    body, ranks = plan.body, plan.ranks
     edges = {v: p for v, p in zip(body.inputs, inputs, strict=True) if isinstance(p, Shard)}
     tokens = {op.result: _by_position(op.result, ranks) for op in body.ops if op.kind == "batch"}
 

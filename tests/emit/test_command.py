@@ -65,3 +65,9 @@ def test_the_summary_says_what_an_operator_without_a_rule_costs(net, out, capsys
     net("Convolutional").compile(out)
     assert compile_main([f"conf={net('Convolutional').folder}/model.yaml", "parallel.tp=2"]) == 0
     assert "has no sharding rule and runs whole: 18.4 kB gathered" in capsys.readouterr().out
+
+
+def test_the_summary_lists_split_parameters_that_are_no_layers(net, out, capsys):
+    net("Einsum").compile(out)
+    assert compile_main([f"conf={net('Einsum').folder}/model.yaml", "parallel.tp=2"]) == 0
+    assert "also split  layers.*.qkv, layers.*.out" in capsys.readouterr().out

@@ -47,3 +47,8 @@ def test_attention_scores_are_not_all_reduced(net, out):
     graph = net("HeadList").check(out, "tp=2").lowered.program.graph
     summed = [op.result.shape for op in graph.blocks["layer"].ops() if op.kind == "all_reduce"]
     assert summed and (2, 12, 12) not in summed
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "tp=4 sequence=true train.seq_len=5"])
+def test_padding_never_reaches_the_gradient_of_a_whole_operand(net, out, layout):
+    assert net("Quotients").check(out, layout).lowered.strategy.splits["layers.0.down"] == "row"

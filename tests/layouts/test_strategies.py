@@ -86,5 +86,5 @@ def test_statements_that_do_not_fit_the_graph(family, out, layout, strategy, mes
 
 
 def test_more_stages_than_the_model_has_parts(family, out):
-    with pytest.raises(UserError, match="cannot be cut into 7 pipeline chunks"):
-        family("gpt2").compile(out, "pp=7")
+    with pytest.raises(UserError, match="cannot be cut into 60 pipeline chunks"):
+        family("gpt2").compile(out, "pp=60")

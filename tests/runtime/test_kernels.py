@@ -8,11 +8,6 @@ from torch.testing import assert_close
 from shardwright.backends.runtime import attention, kernels, losses
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def leaves(*shapes):
     return [torch.randn(shape, requires_grad=True) for shape in shapes]
 

@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import torch
 
 from tests.support import nets
 from tests.support.families import tiny_config
@@ -20,6 +21,11 @@ def family(tmp_path_factory):
     return make
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
@@ -31,6 +37,7 @@ def net(tmp_path_factory):
 
     @functools.cache
     def make(name, **arguments):
+        torch.manual_seed(0)
         model = {"module": {"_target_": f"{nets.__name__}.{name}", **arguments}}
         return module_case(tmp_path_factory.mktemp(name), getattr(nets, name)(**arguments), model)
 

@@ -180,7 +180,7 @@ class ConvLayer(Mlp):
 
     def forward(self, x):
         hidden = self.conv(self.up(self.norm(x)).transpose(1, 2))[..., :-2].transpose(1, 2)
-        return x + self.down(hidden.cumsum(-1).sin() * hidden.sort(-1).values)
+        return x + self.down(hidden.cumsum(-1).sin() * hidden.logcumsumexp(-1))
 
 
 class Convolutional(Stack):
@@ -288,3 +288,24 @@ class HeadListLayer(Mlp):
 class HeadList(Stack):
     def __init__(self):
         super().__init__(HeadListLayer, depth=2)
+
+
+class QuotientLayer(Mlp):
+    """Whole, trained values that meet padded ones in operators that zeros would make NaN."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 15), nn.Linear(15, WIDTH)
+        self.gain = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x):
+        h = self.up(x * (self.gain / x.norm(dim=-1, keepdim=True)))
+        size, gain = h.square() + 1, self.gain
+        mixed = gain / size + h / gain + size**gain + gain**h + torch.atan2(gain, size)
+        mixed = mixed + torch.xlogy(gain, size) + torch.hypot(h, gain) + torch.lerp(h, size, gain)
+        return x + self.down(0.1 * mixed)
+
+
+class Quotients(Stack):
+    def __init__(self):
+        super().__init__(QuotientLayer, depth=2)

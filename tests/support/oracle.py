@@ -104,6 +104,7 @@ def randomize(module, seed=0):
 def hugging_face_case(folder, config, **options):
     from transformers import AutoModelForCausalLM
 
+    torch.manual_seed(0)
     module = randomize(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
     module.save_pretrained(folder / "hf")
     return Case(folder, module, {"hf": str(folder / "hf")}, **options)
