@@ -149,7 +149,7 @@ def _mask_padding(op: Op, x: Expr, fill: float, axis: str) -> Expr:
 
 
 _METHODS = """
-    to unsqueeze transpose unbind split_with_sizes softmax log_softmax cumsum masked_fill tril triu
+    to unsqueeze transpose unbind split_with_sizes softmax log_softmax cumsum flip masked_fill tril triu
     cos sin exp log tanh sigmoid relu sqrt rsqrt abs reciprocal erf logical_not repeat_interleave
 """
 _TORCH = """

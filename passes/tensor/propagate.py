@@ -1,7 +1,7 @@
 """Spreading one split through a block, in both directions, as far as the rules carry it."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from shardwright.ir.graph import Op, Region, Value
@@ -66,12 +66,13 @@ class Propagator:
         rule = self.rules[op]
         return zip((*op.operands, *op.results), (*rule.operands, *rule.results), strict=True)
 
-    def spread(self, seed: Op, split: Split) -> Reach | None:
+    def spread(self, seed: Op, split: Split, avoided: Container[Op] = ()) -> Reach | None:
         """Where a split of `seed` leads, without choosing it. None if `seed` cannot take it."""
         if not self.may_take(seed, split):
             return None
         reach = Reach()
-        return self._flood(reach, self._take(seed, split, reach), self._may_pass)
+        start = self._take(seed, split, reach)
+        return self._flood(reach, start, lambda op, s: op not in avoided and self._may_pass(op, s))
 
     def spread_from(self, shards: Mapping[Value, Shard], permitted: Permission) -> Reach:
         """Where it leads that these values are split, through the operators that are permitted."""

@@ -6,7 +6,7 @@ nothing to gather on the way, the whole stretch costs one all-reduce in each dir
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from shardwright.ir.graph import Op, Value
 from shardwright.ir.types import Tiling
@@ -23,6 +23,13 @@ class Search:
         self.graph, self.ranks = propagator, propagator.ranks
         self.static = static_values(propagator.body)
         self.weights = {v for v in self.static - propagator.constants if v.ndim >= 2}
+        # An unpaired split is gathered in the end, so it gains nothing by entering the residual.
+        edges = {*propagator.body.inputs, *propagator.body.outputs}
+        self.at_edges = {
+            op
+            for op in propagator.rules
+            if op.kind == "add" and not edges.isdisjoint((*op.operands, *op.results))
+        }
 
     def run(self) -> None:
         """Fill in `propagator.chosen`."""
@@ -56,7 +63,7 @@ class Search:
             options = [
                 (self._cost(reach, tiling), reach)
                 for factor in self._factors(op, summed)
-                for tiling, reach in self._reaches(op, factor)
+                for tiling, reach in self._reaches(op, factor, () if summed else self.at_edges)
                 if accept(reach)
             ]
             if options:
@@ -74,10 +81,14 @@ class Search:
             return [factor for factor in dict.fromkeys(weight or activation) if factor not in kept]
         return [factor for factor in weight if factor in kept and factor not in activation]
 
-    def _reaches(self, op: Op, factor: str) -> Iterator[tuple[Tiling, Reach]]:
+    def _reaches(
+        self, op: Op, factor: str, avoided: Container[Op]
+    ) -> Iterator[tuple[Tiling, Reach]]:
         rule = self.graph.rules[op]
         for tiling in _tilings(rule.sizes[factor], self.ranks):
-            if rule.allows(factor, tiling) and (reach := self.graph.spread(op, {factor: tiling})):
+            if rule.allows(factor, tiling) and (
+                reach := self.graph.spread(op, {factor: tiling}, avoided)
+            ):
                 yield tiling, reach
                 if not reach.boundaries and reach.sums <= 1 and tiling.units == self.ranks:
                     return

@@ -16,11 +16,11 @@ MODELS = {
 RANKS = {"first stage": 0, "last stage": 7}
 
 
-def compile_model(folder, model, zero=0, recompute="none"):
+def compile_model(folder, model, zero=0, recompute="none", **parallel):
     MODELS[model].save_pretrained(folder / "model")
     conf = {
         "model": {"hf": str(folder / "model"), "pretrained": False},
-        "parallel": {"dp": 2, "tp": 2, "pp": 2, "zero": zero},
+        "parallel": {"dp": 2, "tp": 2, "pp": 2, "zero": zero, **parallel},
         "memory": {"recompute": recompute},
         "train": {"seq_len": 16, "micro_batch": 2, "global_batch": 12},
         "out": str(folder / "out"),
@@ -36,6 +36,13 @@ def test_each_stage_steps(model, zero, recompute, tmp_path):
     for stage, rank in RANKS.items():
         operators = dry_run(out, rank)
         assert {"c10d.send", "c10d.recv_", "aten._fused_adamw_"} <= operators, stage
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "interleaved", "zero_bubble", "zbv"])
+def test_each_schedule_steps_with_sequence_parallelism(schedule, tmp_path):
+    out = compile_model(tmp_path, "gpt2", zero=3, schedule=schedule, sequence=True)
+    for stage, rank in RANKS.items():
+        assert {"c10d.send", "c10d.recv_", "aten._fused_adamw_"} <= dry_run(out, rank), stage
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,7 @@ class ConvLayer(Mlp):
 
     def forward(self, x):
         hidden = self.conv(self.up(self.norm(x)).transpose(1, 2))[..., :-2].transpose(1, 2)
-        return x + self.down(hidden.cumsum(-1).sin() * hidden.logcumsumexp(-1))
+        return x + self.down(0.1 * hidden.cumsum(-1).tanh() * hidden.logcumsumexp(-1))
 
 
 class Convolutional(Stack):
