@@ -55,13 +55,7 @@ class _Shifted:
 
 def _overlap(graph: Graph, stage: Stage) -> Stage:
     shifted = {(r.phase, r.chunk): _shift(graph, stage, r) for r in stage.routines}
-    runs = [index for index, item in enumerate(stage.step) if isinstance(item, Run)]
-    end = (
-        max(
-            runs[-1], *(i for i, item in enumerate(stage.step) if isinstance(item, WaitExchange)), 0
-        )
-        + 1
-    )
+    end = 1 + max(i for i, item in enumerate(stage.step) if isinstance(item, Run | WaitExchange))
     work, rest = stage.step[:end], stage.step[end:]
 
     # A shared bucket's gather goes first, and its reduction before any of the waits.
@@ -109,15 +103,13 @@ def _shift(graph: Graph, stage: Stage, routine: Routine) -> _Shifted:
         if not _does(instruction, _GATHER_START | _REDUCE_WAITS):
             continue
         is_gather = instruction.action in _GATHER_START
+        edge = first if is_gather else last
         if instruction.when != "always":
             whole = Sweep(range(first, last + step, step), (replace(instruction, when="always"),))
             (moved.opening if is_gather else moved.closing).append(whole)
-        elif bucket := target(
-            graph, stage, routine.phase, instruction, first if is_gather else last
-        ):
-            (moved.before_run if is_gather else moved.after_run).append(
-                replace(instruction, bucket=bucket.name)
-            )
+        elif bucket := target(graph, stage, routine.phase, instruction, edge):
+            named = replace(instruction, bucket=bucket.name)
+            (moved.before_run if is_gather else moved.after_run).append(named)
 
     body: list[Sweep | BucketOp] = []
     for item in routine.body:

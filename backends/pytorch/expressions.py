@@ -149,8 +149,9 @@ def _mask_padding(op: Op, x: Expr, fill: float, axis: str) -> Expr:
 
 
 _METHODS = """
-    to unsqueeze transpose unbind split_with_sizes softmax log_softmax cumsum flip masked_fill tril triu
-    cos sin exp log tanh sigmoid relu sqrt rsqrt abs reciprocal erf logical_not repeat_interleave
+    to unsqueeze transpose unbind split_with_sizes softmax log_softmax cumsum flip masked_fill tril
+    triu cos sin exp log tanh sigmoid relu sqrt rsqrt abs reciprocal erf logical_not
+    repeat_interleave
 """
 _TORCH = """
     tensor arange zeros ones full zeros_like ones_like full_like cat stack where native_dropout

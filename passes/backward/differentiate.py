@@ -14,6 +14,7 @@ from shardwright.passes.backward.formulas import apply_formula, sum_to_shape, ze
 from shardwright.passes.canonicalize.spellings import cast
 from shardwright.passes.costs import matmul_flops
 from shardwright.passes.recompute import rematerialize
+from shardwright.passes.streams import number_streams
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def differentiate(block: Block, needs: Needs) -> Block:
         tape.step_back(op)
     gradients = [tape.gradients.get(x) or tape.zero_gradient(x) for x in needs.of(forward)]
     backward = prune(tape.b.region(seeds, gradients))
-    forward = _inline_functions(forward)
+    forward, backward = number_streams([_inline_functions(forward), backward])
 
     # What follows from weights alone is as large as they are, and cheap to make again.
     static = dataflow.static_values(forward)

@@ -11,6 +11,7 @@ from shardwright.passes.base import Pass
 from shardwright.passes.fold import scalars
 from shardwright.passes.fold.names import name_values
 from shardwright.passes.fold.segments import Segment, find_segments
+from shardwright.passes.streams import number_streams
 from shardwright.passes.variants import unique_name, with_blocks
 
 
@@ -47,7 +48,7 @@ class Fold(Pass[Graph, Graph]):
             name_values(body)
             first = calls[positions[0]]
             block = Block(
-                "layer" if first.layer else first.name, {"forward": _number_streams(body)}
+                "layer" if first.layer else first.name, {"forward": number_streams([body])[0]}
             )
             for position, numbers in zip(positions, bound, strict=True):
                 blocks[position] = block
@@ -60,12 +61,6 @@ def _role(position: int, count: int) -> str:
     if count == 1:
         return "model"
     return "embedding" if position == 0 else "head" if position == count - 1 else "bridge"
-
-
-def _number_streams(body: Region) -> Region:
-    random = [op for op in body.ops if operators.is_random(op)]
-    ops = (replace(op, stream=random.index(op)) if op in random else op for op in body.ops)
-    return replace(body, ops=tuple(ops))
 
 
 class _Trace:

@@ -125,3 +125,9 @@ def test_recompute_replays_dropout_exactly(family, tmp_path):
     kept, recomputed = outcomes
     assert kept.losses == recomputed.losses
     assert all(torch.equal(kept.weights[name], recomputed.weights[name]) for name in kept.weights)
+
+
+def test_each_dropout_inside_a_custom_function_draws_its_own_mask(net, out):
+    net("Dropping").compile(out, "tp=2 sequence=true")
+    masks = [mask for rank in run_program(out, around=probes.dropout_masks) for mask in rank]
+    assert len({mask.numpy().tobytes() for mask in masks}) == len(masks) > 0

@@ -309,3 +309,25 @@ class QuotientLayer(Mlp):
 class Quotients(Stack):
     def __init__(self):
         super().__init__(QuotientLayer, depth=2)
+
+
+class FusedDropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y, kept = torch.native_dropout(x, 0.5, True)
+        ctx.save_for_backward(kept)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0] * 2
+
+
+class DroppingLayer(Mlp):
+    def forward(self, x):
+        return FusedDropout.apply(super().forward(FusedDropout.apply(x)))
+
+
+class Dropping(Stack):
+    def __init__(self):
+        super().__init__(DroppingLayer, depth=2)
