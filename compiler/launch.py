@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from shardwright.backends.runtime.errors import counted
 from shardwright.ir.diagnostics import Location, UserError
 
 LOOPBACK = "127.0.0.1"
@@ -27,7 +28,7 @@ def run(out: Path, flags: Sequence[str]) -> int:
 
         gpus = torch.cuda.device_count()
         if gpus < ranks:
-            found = f"{_count(gpus, 'GPU')} for {_count(ranks, 'rank')}"
+            found = f"{counted(gpus, 'GPU', zero='no')} for {counted(ranks, 'rank')}"
             print(f"This machine has {found}, so training runs on the CPU.", flush=True)
             flags = ["--device", "cpu", *flags]
     return _torchrun(script, ranks, flags)
@@ -117,10 +118,6 @@ def _report(statuses: Mapping[int, int]) -> int:
     hint = " (the system may have run out of memory)" if status == -signal.SIGKILL else ""
     print(f"error: rank {rank} {ending}{hint}", file=sys.stderr)
     return 1
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"
 
 
 if __name__ == "__main__":

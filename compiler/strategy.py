@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from shardwright.backends.runtime.errors import counted
 from shardwright.compiler.config import Config, LoadedConfig
 from shardwright.compiler.config.keys import spell, value_of
 from shardwright.compiler.config.support import refuse_unsupported
@@ -184,7 +185,7 @@ def _chunks(settings: _Settings) -> int:
         return usual
     if not _allows_chunks(settings):
         raise UserError(
-            f"the schedule `{schedule}` puts {_count(usual, 'chunk')} on each stage, "
+            f"the schedule `{schedule}` puts {counted(usual, 'chunk')} on each stage, "
             f"not {settings[key]}",
             at=settings.places(key, "parallel.schedule"),
             key=key,
@@ -267,14 +268,10 @@ def _cuts(
         return {}  # the cuts imply another pipeline than the command line's, which wins
     pipeline = f"pp={stages}" + (f" with {chunks} chunks" if chunks > 1 else "")
     raise UserError(
-        f"{pipeline} needs {_count(stages * chunks - 1, 'cut')}, but the strategy has {len(cuts)}",
+        f"{pipeline} needs {counted(stages * chunks - 1, 'cut')}, but the strategy has {len(cuts)}",
         at=[*settings.places(*keys), patterns[-1].at],
         help="name one module for each cut, or leave `cut` out to have the stages balanced",
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _agreed(lists: Sequence[Sequence[Pattern]], tree: ModuleTree, question: str) -> Places:

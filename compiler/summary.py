@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardwright.backends.pytorch.ranges import describe_calls
+from shardwright.backends.runtime.errors import counted
 from shardwright.compiler.driver import CompiledProgram
 from shardwright.compiler.dsl.patterns import ModuleTree
 from shardwright.ir import operators
@@ -50,23 +51,19 @@ def _shown(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
-def _count(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number:,} {noun}{'' if number == 1 else plural}"
-
-
 def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     strategy, manifest, train = compiled.lowered.strategy, compiled.manifest, compiled.config.train
     mesh, tree = strategy.mesh, ModuleTree(compiled.model.module)
     start = "pretrained" if compiled.model.pretrained else "fresh weights"
-    yield "model", f"{compiled.model.name}: {_count(manifest['parameters'], 'parameter')}, {start}"
+    yield "model", f"{compiled.model.name}: {counted(manifest['parameters'], 'parameter')}, {start}"
     axes = " x ".join(f"{axis}={mesh.size(axis)}" for axis in ("dp", "tp", "pp"))
     zero = f", ZeRO-{strategy.zero}" if mesh.size("dp") > 1 else ""
     schedule = f", {strategy.schedule} schedule" if mesh.size("pp") > 1 else ""
     schedule += f" ({strategy.chunks} chunks)" if strategy.chunks > 1 else ""
     sequence = ", sequence parallel" if strategy.sequence and mesh.size("tp") > 1 else ""
-    yield "mesh", f"{axes} = {_count(mesh.world_size, 'rank')}{zero}{sequence}{schedule}"
+    yield "mesh", f"{axes} = {counted(mesh.world_size, 'rank')}{zero}{sequence}{schedule}"
     samples = strategy.micro_batches * train.micro_batch * mesh.size("dp")
-    micro_batches = _count(strategy.micro_batches, "micro-batch", "es")
+    micro_batches = counted(strategy.micro_batches, "micro-batch", "es")
     yield (
         "step",
         f"{samples} x {train.seq_len} tokens; a rank runs {micro_batches} of {train.micro_batch}",

@@ -29,3 +29,9 @@ class UsageError(Exception):
             if text:
                 lines.append(f"  = {label}: " + text.replace("\n", "\n          "))
         return "\n".join(lines)
+
+
+def counted(number: int, noun: str, plural: str = "s", *, zero: str = "0") -> str:
+    """For messages: `1 rank`, `1,024 ranks`."""
+    amount = f"{number:,}" if number else zero
+    return f"{amount} {noun}{'' if number == 1 else plural}"

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import torch
 
-from .errors import UsageError
+from .errors import UsageError, counted
 from .layout import Layout
 
 
@@ -75,7 +75,7 @@ def check_ranks(layout: Layout, program: Path) -> None:
     if started != compiled:
         script = str(program / "train.py")
         raise UsageError(
-            f"this program was compiled for {_count(compiled, 'rank')}, but was started with "
+            f"this program was compiled for {counted(compiled, 'rank')}, but was started with "
             f"{started}",
             at=script,
             note="its mesh is " + " x ".join(f"{name}={size}" for name, size in layout["mesh"]),
@@ -93,7 +93,9 @@ def choose_device(requested: str | None) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if gpus >= local_ranks:
         return torch.device("cuda", local_rank)
-    shortage = f"this machine has {_count(gpus, 'GPU')} for {_count(local_ranks, 'rank')}"
+    shortage = (
+        f"this machine has {counted(gpus, 'GPU', zero='no')} for {counted(local_ranks, 'rank')}"
+    )
     if requested == "cuda":
         raise UsageError(
             f"each rank needs a GPU of its own, but {shortage}",
@@ -129,7 +131,3 @@ def _is_first_to_report() -> bool:
             return not isinstance(error, FileExistsError)
         return True
     return os.environ.get("LOCAL_RANK", "0") == "0"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .errors import UsageError
+from .modes import USED_ONLY_BY
 from .schedule import DECAYS
 from .tokens import is_token_file
 
@@ -97,15 +98,6 @@ LAUNCH_SETTINGS = {
 _REPLACES = {"train.steps": "epochs", "optimizer.warmup_steps": "warmup_ratio"}
 """Settings with a sibling that would otherwise take their place."""
 
-_USED_ONLY_BY = {
-    "betas": ("name", ("adamw", "adam")),
-    "eps": ("name", ("adamw", "adam")),
-    "momentum": ("name", ("sgd",)),
-    "decay_steps": ("schedule", ("linear", "cosine", "wsd")),
-    "min_lr": ("schedule", ("linear", "cosine", "wsd")),
-}
-"""Optimizer settings that take effect only where another one has one of some values."""
-
 _OPEN_ENDED = ("model.args.", "model.config.", "model.module.")
 _SCALAR = re.compile(r""" "(?:[^"\\]|\\.)*" | '[^']*' | [^\[\]{},:\s][^\[\]{},:]* """, re.VERBOSE)
 
@@ -172,7 +164,7 @@ def _apply(settings: Settings, override: str) -> None:
 
 
 def _check_optimizer(options: Mapping[str, Any], compiled: Mapping[str, Any]) -> None:
-    for name, (other, users) in _USED_ONLY_BY.items():
+    for name, (other, users) in USED_ONLY_BY.items():
         if options[name] and options[name] != compiled[name] and options[other] not in users:
             raise UsageError(
                 f"`optimizer.{name}` has no effect with optimizer.{other}={options[other]}",

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from shardwright.backends.pytorch.ranges import describe_calls
+from shardwright.backends.runtime.errors import counted
 from shardwright.compiler.check.job import Fault
 from shardwright.compiler.check.measure import TOLERANCES, Measurement
 from shardwright.compiler.check.plan import Plan
@@ -40,8 +41,8 @@ class Report:
 
     def heading(self, steps: int, device: str) -> str:
         plan = self._plan
-        where = f"{_count(plan.ranks, 'rank')} ({device})"
-        lines = [f"Checking {_count(steps, 'step')} of {plan.out} on {where}."]
+        where = f"{counted(plan.ranks, 'rank')} ({device})"
+        lines = [f"Checking {counted(steps, 'step')} of {plan.out} on {where}."]
         if plan.has_dropout:
             lines.append("Dropout is switched off on both sides, since their masks would differ.")
         return "\n".join(lines)
@@ -87,7 +88,7 @@ class Report:
         if widened := [m for m in excused if not m.is_zero]:
             worst = max(widened, key=lambda m: m.error)
             yield (
-                f"{_count(len(widened), 'value')} exceeded the standard limit by no more than the "
+                f"{counted(len(widened), 'value')} exceeded the standard limit by no more than the "
                 f"plain model's own rounding;\nthe furthest, by {worst.error:.1e}, is "
                 f"{self._title(worst)}."
             )
@@ -221,7 +222,3 @@ class Report:
                 for key in (keys[value] for value in op.operands if value in keys):
                     uses.setdefault(call.weights[key], []).append(_Use(index, position, key, op))
         return uses
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

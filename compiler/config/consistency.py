@@ -1,5 +1,6 @@
 """Settings that contradict each other, or that a chosen mode would ignore."""
 
+from shardwright.backends.runtime.modes import USED_ONLY_BY
 from shardwright.compiler.config.keys import default_of, either, value_of
 from shardwright.compiler.config.nodes import Node
 from shardwright.compiler.config.schema import Config
@@ -11,15 +12,6 @@ MODEL_SOURCES = {
     "model.module": ("model.weights",),
 }
 """Each way to name a model, with the settings that go with it."""
-
-_MODES = {
-    "optimizer.betas": ("optimizer.name", ("adamw", "adam")),
-    "optimizer.eps": ("optimizer.name", ("adamw", "adam")),
-    "optimizer.momentum": ("optimizer.name", ("sgd",)),
-    "optimizer.decay_steps": ("optimizer.schedule", ("linear", "cosine", "wsd")),
-    "optimizer.min_lr": ("optimizer.schedule", ("linear", "cosine", "wsd")),
-}
-"""Settings that are read only while another key has one of some values."""
 
 _INSTEAD = {
     ("model.args", "model.hf"): "change a Hugging Face model with `model.config`",
@@ -68,7 +60,8 @@ def check_consistency(config: Config, tree: Node) -> None:
                 help = _INSTEAD.get((key, source), "leave it out")
                 raise error(f"`{key}` has no effect with `{source}`", key, source, help=help)
 
-    for key, (mode, values) in _MODES.items():
+    for name, (other, values) in USED_ONLY_BY.items():
+        key, mode = f"optimizer.{name}", f"optimizer.{other}"
         if changed(key) and value_of(config, mode) not in values:
             message = f"`{key}` has no effect with `{mode}={value_of(config, mode)}`"
             help = f"set `{mode}` to {either(values)}, or remove the setting (`~{key}`)"
