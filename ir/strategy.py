@@ -5,9 +5,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+
 from shardwright.ir.diagnostics import Location
 
 SplitKind = Literal["column", "row", "none"]
+DeviceKind = Literal["cpu", "cuda"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Tier = Literal["none", "cpu", "nvme"]
+"""Where something waits while it is not in use: on the device, on the host, or on disk."""
+
+DTYPES: dict[Precision, torch.dtype] = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
 
 DEFAULT_CHUNKS = {"interleaved": 2, "zbv": 2}
 """The schedules that put several chunks on a stage."""
@@ -31,10 +43,30 @@ class Mesh:
         return math.prod(size for _, size in self.axes)
 
 
+@dataclass(frozen=True)
+class Offload:
+    optimizer: Tier = "none"
+    """Gradient sums, master weights and moments. Once offloaded, they are stepped on the host."""
+    params: Tier = "none"
+    activations: Tier = "none"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Strategy:
     mesh: Mesh = field(default_factory=Mesh.of)
     zero: int = 0
+    zero_stages: Mapping[str, int] = field(default_factory=dict)
+    """Module path to the ZeRO stage of its parameters, in place of `zero`. The deepest one wins."""
+    zero_group: int | None = None
+    """The ranks that share one copy of what ZeRO shards. None is all of dp."""
+    keep_whole: int | None = None
+    """Parameters of at most so many elements go no further than ZeRO-1. None: a bucket of vectors."""
+    prefetch: int = 1
+    """By how many calls a transfer may run ahead of the compute that needs it."""
+    offload: Offload = Offload()
+    precision: Precision = "fp32"
+    reduce_precision: Precision = "fp32"
+    """That in which gradients travel between data-parallel ranks."""
     schedule: str = "1f1b"
     chunks: int = 1
     """Model chunks on each pipeline rank."""
@@ -48,6 +80,21 @@ class Strategy:
     """The module that starts each chunk after the first. None asks for balanced cuts."""
     recompute: tuple[str, ...] | Literal["full"] = ()
     """Modules whose activations are computed again in the backward, or every layer."""
+    selective: tuple[str, ...] | Literal["full"] = ()
+    """The same for cheap or large activations alone. `recompute` wins where both name a module."""
+    auto_recompute: bool = False
+    """Add the least recompute that meets `budget`."""
+    loss_chunk: int | None = None
+    """Positions whose logits exist at a time. 0 is all of them; None leaves it to the driver."""
+    device: DeviceKind = "cpu"
+    """The device whose kernels the memory plan assumes."""
+    moments: int = 2
+    """The tensors that the optimizer keeps for each parameter."""
+    budget: int | None = None
+    """Bytes on each device."""
+    host_budget: int | None = None
+    """Bytes on each node of `devices_per_node` ranks."""
+    devices_per_node: int = 8
     rules: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The sharding rules of the user's own operators."""
     origins: Mapping[tuple[str, str], Location] = field(default_factory=dict, compare=False)

@@ -91,6 +91,10 @@ class ParallelConfig:
     """What is sharded over dp: 1 the optimizer's state, 2 gradients too, 3 weights too."""
     zero_group: Count | None = None
     """Shard within this many ranks and replicate across the rest."""
+    keep_whole: Natural | None = None
+    """Parameters of at most this many elements stay whole under ZeRO-2 and ZeRO-3."""
+    prefetch: Natural = 1
+    """How many layers ahead weights are gathered or loaded. 0 overlaps nothing."""
     sequence: bool = False
     """Sequence parallelism within tp."""
     schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"] = "1f1b"
@@ -117,11 +121,29 @@ class OffloadConfig:
 class MemoryConfig:
     recompute: Literal["none", "selective", "full", "auto"] = "none"
     """Which activations are computed again in the backward instead of being kept."""
+    loss_chunk: Natural | None = None
+    """Positions whose logits exist at a time. 0 is all; None lets the compiler choose."""
     budget: str | int | None = None
     """The most memory that one device may use, such as 70GiB."""
     host_budget: str | int | None = None
     """The same for each node."""
     offload: OffloadConfig = field(default_factory=OffloadConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScaleConfig:
+    """fp16 multiplies the loss by a scale, so that small gradients do not round to zero."""
+
+    initial: Positive = 65536.0
+    """The scale at step 1."""
+    dynamic: bool = True
+    """False keeps the initial scale."""
+    window: Count = 1000
+    """The scale doubles after this many steps in a row without an overflow."""
+    hysteresis: Count = 1
+    """Overflows, since the scale last grew, from which each one halves it."""
+    min: Positive = 1.0
+    """The scale goes no lower."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +160,9 @@ class TrainConfig:
     """Samples in one step over all ranks. None is dp * pp * micro_batch."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The dtype of activations and of the weights that compute them."""
+    reduce_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The dtype in which data-parallel ranks exchange gradients: fp32, or `precision`."""
+    loss_scale: LossScaleConfig = field(default_factory=LossScaleConfig)
     grad_clip: Positive | None = 1.0
     """The largest L2 norm of the whole gradient. None turns clipping off."""
     z_loss: NonNegative = 0.0
@@ -264,6 +289,12 @@ class BackendConfig:
 class ClusterConfig:
     devices: Count | None = None
     """How many devices the job may use. None sets no limit."""
+    device: Literal["cpu", "cuda"] | None = None
+    """What the memory plan is for. None is cuda if this machine has a GPU."""
+    device_memory: str | int | None = None
+    """The memory of one device, such as 80GiB. None is this machine's, if it has such a device."""
+    devices_per_node: Count = 8
+    """Ranks that share one node's `memory.host_budget`."""
 
 
 @dataclass(frozen=True, kw_only=True)
