@@ -16,10 +16,10 @@ from shardwright.compiler.data import PreparedData, prepare_data
 from shardwright.compiler.dsl.writer import format_strategy
 from shardwright.compiler.imports import check_operators, load_imports
 from shardwright.compiler.lowering import Lowered, lower
-from shardwright.compiler.manifest import describe_program, parallel_settings
+from shardwright.compiler.manifest import describe_program
 from shardwright.compiler.models import Model, load_model
 from shardwright.compiler.output import check_output, write_output
-from shardwright.compiler.strategy import resolve_strategy
+from shardwright.compiler.strategy import effective_config, idle_keys, resolve_strategy
 from shardwright.compiler.task import vocabulary, with_loss
 from shardwright.compiler.trace import trace
 from shardwright.ir.diagnostics import UserError
@@ -54,7 +54,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
             config, vocab=vocab, model_tokenizer=model.tokenizer, scratch=Path(scratch)
         )
         layout = describe_layout(lowered.program, vocab, model.entries)
-        settings = _settings(loaded, strategy, data)
+        settings = _settings(loaded, lowered.strategy, data)
         _check_optimizer_groups(settings, layout)
         manifest = describe_program(lowered, config)
         files: dict[str, str | bytes | Path] = {
@@ -65,19 +65,16 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
             "layout.json": _json(layout),
             "settings.json": _json(settings),
             "manifest.json": _json(manifest),
-            "config.yaml": loaded.to_yaml(),
-            "strategy.sw": format_strategy(lowered.strategy, model.module),
+            "config.yaml": loaded.to_yaml(without=idle_keys(loaded.config, strategy)),
+            "strategy.sw": format_strategy(lowered.strategy, model.module, asked=strategy),
         }
         write_output(out, files, force=force)
     return CompiledProgram(out, config, model, data, lowered, manifest)
 
 
 def _settings(loaded: LoadedConfig, strategy: Strategy, data: PreparedData) -> dict[str, Any]:
-    settings = asdict(loaded.config)
+    settings = asdict(effective_config(loaded.config, strategy))
     del settings["out"]  # The folder can be moved.
-    settings["parallel"] |= parallel_settings(strategy)
-    samples = strategy.micro_batches * loaded.config.train.micro_batch
-    settings["train"]["global_batch"] = samples * strategy.mesh.size("dp")
     settings["data"]["prepared"] = data.entry
     return settings | {"compile_command": loaded.command}
 

@@ -6,22 +6,11 @@ from typing import Any
 
 from shardwright.compiler.config import Config
 from shardwright.compiler.lowering import Lowered
+from shardwright.compiler.strategy import parallel_settings
 from shardwright.ir.program import Program, Stage
-from shardwright.ir.strategy import Strategy
 from shardwright.passes.costs import matmul_flops
 
 VERSION = 1
-
-
-def parallel_settings(strategy: Strategy) -> dict[str, Any]:
-    """The `parallel` keys as they stand once strategy files have had their say."""
-    return {
-        **dict(strategy.mesh.axes),
-        "zero": strategy.zero,
-        "sequence": strategy.sequence,
-        "schedule": strategy.schedule,
-        "chunks": strategy.chunks,
-    }
 
 
 def describe_program(lowered: Lowered, config: Config) -> dict[str, Any]:

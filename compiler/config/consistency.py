@@ -1,5 +1,7 @@
 """Settings that contradict each other, or that a chosen mode would ignore."""
 
+from dataclasses import dataclass, fields
+
 from shardwright.backends.runtime.modes import USED_ONLY_BY
 from shardwright.compiler.config.keys import default_of, either, value_of
 from shardwright.compiler.config.nodes import Node
@@ -39,38 +41,84 @@ def without_replaced_model(before: Node, after: Node, defaults: Node) -> Node:
 
 
 def check_consistency(config: Config, tree: Node) -> None:
-    def changed(key: str) -> bool:
-        return value_of(config, key) != default_of(key)
+    """Checks the keys that no statement can set. `compiler/strategy` checks the others."""
+    for check in (_check_model, _check_optimizer, _check_precision, _check_recompute):
+        check(_Given(config, tree))
 
-    def error(message: str, *keys: str, help: str) -> UserError:
-        places = [node.origin.at for key in keys if (node := tree.find(key)) and node.origin.at]
+
+@dataclass(frozen=True)
+class _Given:
+    config: Config
+    tree: Node
+
+    def changed(self, key: str) -> bool:
+        return value_of(self.config, key) != default_of(key)
+
+    def error(self, message: str, *keys: str, help: str) -> UserError:
+        nodes = filter(None, map(self.tree.find, keys))
+        places = [node.origin.at for node in nodes if node.origin.at]
         return UserError(message, at=places, key=keys[0], help=help)
 
-    sources = [key for key in MODEL_SOURCES if changed(key)]
+
+def _check_model(given: _Given) -> None:
+    sources = [key for key in MODEL_SOURCES if given.changed(key)]
     if not sources:
         help = "set one of `model.hf`, `model.spec` and `model.module`"
-        raise error("the config names no model", "model", help=help)
+        raise given.error("the config names no model", "model", help=help)
     source, *others = sources
     if others:
         message = f"`{source}` and `{others[0]}` both name a model"
-        raise error(message, source, others[0], help="keep one of them")
+        raise given.error(message, source, others[0], help="keep one of them")
     for settings in MODEL_SOURCES.values():
         for key in settings:
-            if changed(key) and key not in MODEL_SOURCES[source]:
+            if given.changed(key) and key not in MODEL_SOURCES[source]:
                 help = _INSTEAD.get((key, source), "leave it out")
-                raise error(f"`{key}` has no effect with `{source}`", key, source, help=help)
+                raise given.error(f"`{key}` has no effect with `{source}`", key, source, help=help)
 
+
+def _check_optimizer(given: _Given) -> None:
     for name, (other, values) in USED_ONLY_BY.items():
         key, mode = f"optimizer.{name}", f"optimizer.{other}"
-        if changed(key) and value_of(config, mode) not in values:
-            message = f"`{key}` has no effect with `{mode}={value_of(config, mode)}`"
+        if given.changed(key) and value_of(given.config, mode) not in values:
+            message = f"`{key}` has no effect with `{mode}={value_of(given.config, mode)}`"
             help = f"set `{mode}` to {either(values)}, or remove the setting (`~{key}`)"
-            raise error(message, key, mode, help=help)
+            raise given.error(message, key, mode, help=help)
 
     warmups = ("optimizer.warmup_steps", "optimizer.warmup_ratio")
-    if all(map(changed, warmups)):
-        raise error("the warm-up is set twice", *warmups, help="keep one of them")
-    lr, min_lr = config.optimizer.lr, config.optimizer.min_lr
+    if all(map(given.changed, warmups)):
+        raise given.error("the warm-up is set twice", *warmups, help="keep one of them")
+    lr, min_lr = given.config.optimizer.lr, given.config.optimizer.min_lr
     if min_lr > lr:
         message = f"`optimizer.min_lr` ({min_lr}) is above `optimizer.lr` ({lr})"
-        raise error(message, "optimizer.min_lr", "optimizer.lr", help="lower `optimizer.min_lr`")
+        raise given.error(
+            message, "optimizer.min_lr", "optimizer.lr", help="lower `optimizer.min_lr`"
+        )
+
+
+def _check_precision(given: _Given) -> None:
+    train, mode = given.config.train, "train.precision"
+    if train.reduce_precision not in ("fp32", train.precision):
+        key, wanted = "train.reduce_precision", train.reduce_precision
+        message = f"gradients cannot be exchanged in {wanted} with `{mode}={train.precision}`"
+        allowed = either(dict.fromkeys(("fp32", train.precision)))
+        help = f"set `{key}` to {allowed}, or `{mode}` to {wanted}"
+        raise given.error(message, key, mode, help=help)
+
+    scale = train.loss_scale
+    for key in (f"train.loss_scale.{field.name}" for field in fields(scale)):
+        if given.changed(key) and train.precision != "fp16":
+            message = f"`{key}` has no effect with `{mode}={train.precision}`"
+            help = f"set `{mode}` to fp16, or remove the setting (`~{key}`)"
+            raise given.error(message, key, mode, help=help)
+    if scale.min > scale.initial:
+        low, start = "train.loss_scale.min", "train.loss_scale.initial"
+        message = f"`{low}` ({scale.min:g}) is above `{start}` ({scale.initial:g})"
+        raise given.error(message, low, start, help=f"lower `{low}`, or raise `{start}`")
+
+
+def _check_recompute(given: _Given) -> None:
+    limits = ("memory.budget", "cluster.device_memory")
+    if given.config.memory.recompute == "auto" and not any(map(given.changed, limits)):
+        help = f"set `{limits[0]}` or `{limits[1]}` to a size, such as 70GiB"
+        message = "`memory.recompute=auto` has no budget to meet"
+        raise given.error(message, "memory.recompute", help=help)

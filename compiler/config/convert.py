@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from shardwright.compiler.config.keys import KEY_TYPES, SECTIONS, either, field_types, spell
 from shardwright.compiler.config.nodes import Node, absolute, join, shown
-from shardwright.compiler.config.schema import Config, PathKind, Range
+from shardwright.compiler.config.schema import Bytes, Config, PathKind, Range
+from shardwright.compiler.config.sizes import SizeError, parse_size
 from shardwright.compiler.config.support import DEFAULT_ONLY, WORKING_VALUES, refuse_unsupported
 from shardwright.ir.diagnostics import Location, UserError, nearest
 
@@ -71,6 +72,8 @@ def _convert(node: Node, hint: Any, key: str) -> Any:
         return _choice(node, get_args(hint), key)
     if kind in (list, tuple):
         return _sequence(node, hint, key)
+    if any(isinstance(rule, Bytes) for rule in rules):
+        return _size(node, key)
     value = _scalar(node, kind)
     if value is None:
         raise _wrong_type(node, _NOUNS[kind], key, nullable)
@@ -163,6 +166,16 @@ def _check_range(node: Node, value: float, bounds: Range, key: str, nullable: bo
         wanted = " and ".join(f"{name.replace('_', ' ')} {n}" for name, n in limits.items())
         help = "write null for no value" if nullable else None
         raise node.error(f"`{key}` must be {wanted}, not {_found(node)}", key, help=help)
+
+
+def _size(node: Node, key: str) -> str:
+    text = _scalar(node, str) or ""
+    try:
+        parse_size(text)
+    except SizeError as error:
+        message = f"`{key}` must be {error.wanted}, not {_found(node)}"
+        raise node.error(message, key, help=error.help) from None
+    return text
 
 
 def _path(node: Node, text: str, kind: PathKind, key: str) -> str:

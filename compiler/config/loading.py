@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,20 +56,17 @@ class LoadedConfig:
                 error.locations.append(place)
             raise
 
-    def to_yaml(self) -> str:
-        """Every setting but `out`, resolved, as a file that loads to the same config."""
-        data = dataclasses.asdict(self.config)
-        del data["out"]  # A program is the same wherever it is written.
+    def to_yaml(self, without: Iterable[str] = ()) -> str:
+        """Every setting but `out` and `without`, as a file that loads to the same config."""
+        omitted = {"out", *without}  # A program is the same wherever it is written.
+        defaults = {key for key in KEY_TYPES if self.source(key) == "default"}
         if self.config.strategy or (self.config.model.spec or "").endswith(".sw"):
             # Written out, these defaults could contradict a strategy block.
-            for section in ("parallel", "memory", "backend"):
-                names = [n for n in data[section] if self.source(f"{section}.{n}") != "default"]
-                data[section] = {name: data[section][name] for name in names}
-        if self.source("parallel.chunks") == "default":
-            data["parallel"].pop("chunks", None)  # Left out, it follows the schedule.
+            omitted |= {k for k in defaults if k.startswith(("parallel.", "memory.", "backend."))}
+        omitted |= defaults & {"parallel.chunks"}  # Left out, it follows the schedule.
         if self.source("parallel.tp") == "command line" and self.config.parallel.tp == 1:
-            data["parallel"].pop("sequence", None)  # In a file, it would be an error beside tp=1.
-        return OmegaConf.to_yaml(escape(data))
+            omitted.add("parallel.sequence")  # In a file, it would be an error beside tp=1.
+        return OmegaConf.to_yaml(escape(_omit(dataclasses.asdict(self.config), omitted)))
 
     @property
     def command(self) -> str:
@@ -122,6 +119,14 @@ def load_configs(
             )
         )
     return _with_separate_outputs(runs)
+
+
+def _omit(section: Mapping[str, Any], keys: Container[str], prefix: str = "") -> dict[str, Any]:
+    return {
+        name: value if key in KEY_TYPES else _omit(value, keys, f"{key}.")
+        for name, value in section.items()
+        if (key := prefix + name) not in keys
+    }
 
 
 def _find(conf: str) -> Path:

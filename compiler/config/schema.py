@@ -32,6 +32,10 @@ class PathKind(enum.Enum):
     """Need not exist."""
 
 
+class Bytes:
+    """Marks text that `sizes.parse_size` reads. It stays as the user wrote it."""
+
+
 Count = Annotated[int, Range(at_least=1)]
 Natural = Annotated[int, Range(at_least=0)]
 Positive = Annotated[float, Range(above=0)]
@@ -42,6 +46,7 @@ InputPath = Annotated[str, PathKind.INPUT]
 PathOrName = Annotated[str, PathKind.INPUT_OR_NAME]
 DataPath = Annotated[str, PathKind.PREFIX]
 OutputPath = Annotated[str, PathKind.OUTPUT]
+Size = Annotated[str, Bytes()]
 OffloadTarget = Literal["none", "cpu", "nvme"]
 
 
@@ -123,9 +128,9 @@ class MemoryConfig:
     """Which activations are computed again in the backward instead of being kept."""
     loss_chunk: Natural | None = None
     """Positions whose logits exist at a time. 0 is all; None lets the compiler choose."""
-    budget: str | int | None = None
+    budget: Size | None = None
     """The most memory that one device may use, such as 70GiB."""
-    host_budget: str | int | None = None
+    host_budget: Size | None = None
     """The same for each node."""
     offload: OffloadConfig = field(default_factory=OffloadConfig)
 
@@ -291,7 +296,7 @@ class ClusterConfig:
     """How many devices the job may use. None sets no limit."""
     device: Literal["cpu", "cuda"] | None = None
     """What the memory plan is for. None is cuda if this machine has a GPU."""
-    device_memory: str | int | None = None
+    device_memory: Size | None = None
     """The memory of one device, such as 80GiB. None is this machine's, if it has such a device."""
     devices_per_node: Count = 8
     """Ranks that share one node's `memory.host_budget`."""

@@ -14,14 +14,7 @@ DEFAULT_ONLY = (
     "model.lora",
     "parallel.cp",
     "parallel.ep",
-    "parallel.zero_group",
     "parallel.auto",
-    "memory.budget",
-    "memory.host_budget",
-    "memory.offload.optimizer",
-    "memory.offload.params",
-    "memory.offload.activations",
-    "memory.offload.path",
     "train.z_loss",
     "train.balance_loss",
     "data.dataset",
@@ -44,8 +37,6 @@ DEFAULT_ONLY = (
 )
 
 WORKING_VALUES: dict[str, tuple[Any, ...]] = {
-    "memory.recompute": ("none", "full"),
-    "train.precision": ("fp32",),
     "train.on_nonfinite": ("skip", "stop"),
     "optimizer.name": ("adamw", "adam", "sgd"),
     **{key: (default_of(key),) for key in DEFAULT_ONLY},

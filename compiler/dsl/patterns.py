@@ -165,6 +165,10 @@ class ModuleTree:
         )
 
 
+def names_everything(patterns: Iterable[Pattern]) -> bool:
+    return any(pattern.text == EVERYTHING for pattern in patterns)
+
+
 def quote_path(path: str) -> str:
     """The pattern that matches this path and no other."""
     return ".".join(

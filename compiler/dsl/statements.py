@@ -7,13 +7,10 @@ from typing import Any, get_args, get_type_hints
 from lark import Token
 
 from shardwright.compiler.config.schema import Config
-from shardwright.compiler.dsl.patterns import EVERYTHING, Pattern
+from shardwright.compiler.dsl.patterns import Pattern
 from shardwright.compiler.dsl.syntax import Node, Source, read_number, suggest
 from shardwright.ir.diagnostics import Location
 from shardwright.ir.strategy import SplitKind
-
-LISTED_MODULES = "a list of modules"
-"""The value that `recompute PATTERN` gives to `memory.recompute`."""
 
 _AXES = ("dp", "tp", "pp", "cp", "ep")
 _SPLITS: dict[str, SplitKind] = {"column": "column", "row": "row"}
@@ -29,13 +26,28 @@ class Setting:
     at: Location | None
 
 
+@dataclass(frozen=True)
+class Shard:
+    patterns: list[Pattern]
+    stage: Setting
+    """It sets `parallel.zero` only if the patterns turn out to cover the model."""
+    within: Location | None
+
+
+@dataclass(frozen=True)
+class Recompute:
+    patterns: list[Pattern]
+    is_selective: bool
+    at: Location
+
+
 @dataclass
 class Statements:
     settings: list[Setting] = field(default_factory=list)
     splits: list[tuple[SplitKind, Pattern]] = field(default_factory=list)
     cuts: list[Pattern] = field(default_factory=list)
-    recompute: list[Pattern] = field(default_factory=list)
-    shards: list[list[Pattern]] = field(default_factory=list)
+    recompute: list[Recompute] = field(default_factory=list)
+    shards: list[Shard] = field(default_factory=list)
 
 
 def read_statements(source: Source, tree: Node) -> Statements | None:
@@ -80,16 +92,28 @@ class _Reader:
     def _sequence(self, node: Node) -> None:
         self._set("parallel.sequence", True, node)
 
-    def _shard(self, node: Node, patterns: Node, axis: Token, stage: Token) -> None:
+    def _shard(
+        self, node: Node, patterns: Node, axis: Token, stage: Token, group: Token | None
+    ) -> None:
         self._word(axis, ["dp"], "an axis that ZeRO shards over")
-        self._choose("parallel.zero", stage, "a ZeRO stage")
-        self.statements.shards.append(self._patterns(patterns, "shard"))
+        zero = self._choice("parallel.zero", stage, "a ZeRO stage")
+        if group is not None:
+            self._set("parallel.zero_group", self._count(group), group)
+        within = None if group is None else self.source.locate(group)
+        self.statements.shards.append(Shard(self._patterns(patterns, "shard"), zero, within))
 
-    def _recompute(self, node: Node, patterns: Node) -> None:
-        listed = self._patterns(patterns, "recompute")
-        is_full = any(pattern.text == EVERYTHING for pattern in listed)
-        self._set("memory.recompute", "full" if is_full else LISTED_MODULES, node)
-        self.statements.recompute += listed
+    def _keep(self, node: Node, elements: Token) -> None:
+        self._set("parallel.keep_whole", self._natural(elements), node)
+
+    def _prefetch(self, node: Node, layers: Token) -> None:
+        self._set("parallel.prefetch", self._natural(layers), node)
+
+    def _recompute(self, node: Node, patterns: Node, selectively: Token | None) -> None:
+        listed, at = self._patterns(patterns, "recompute"), self.source.locate(node)
+        self.statements.recompute.append(Recompute(listed, selectively is not None, at))
+
+    def _chunk(self, node: Node, positions: Token) -> None:
+        self._set("memory.loss_chunk", self._natural(positions), node)
 
     def _attention(self, node: Node, kernel: Token) -> None:
         self._choose("backend.attention", kernel, "a kind of attention")
@@ -102,8 +126,12 @@ class _Reader:
         self.statements.settings.append(Setting(key, value, self.source.locate(node)))
 
     def _choose(self, key: str, word: Token, description: str) -> None:
+        self.statements.settings.append(self._choice(key, word, description))
+
+    def _choice(self, key: str, word: Token, description: str) -> Setting:
         choices = {str(choice): choice for choice in _choices(key)}
-        self._set(key, choices[self._word(word, list(choices), description)], word)
+        value = choices[self._word(word, list(choices), description)]
+        return Setting(key, value, self.source.locate(word))
 
     def _word(self, word: Token, choices: Sequence[str], description: str) -> str:
         if word not in choices:
@@ -116,6 +144,12 @@ class _Reader:
         if not isinstance(number, int) or number < 1:
             raise self.source.error(f"expected a whole number above 0, but found `{text}`", text)
         return number
+
+    def _natural(self, text: Token) -> int:
+        number = float(text)  # As in a config, 1e5 is whole.
+        if not number.is_integer():
+            raise self.source.error(f"expected a whole number, but found `{text}`", text)
+        return int(number)
 
     def _patterns(self, node: Node, statement: str, alternative: str = "") -> list[Pattern]:
         return [

@@ -1,5 +1,8 @@
 """A settled `Strategy` as the statements that ask for it."""
 
+from collections.abc import Iterator
+from dataclasses import asdict
+
 from torch import nn
 
 from shardwright.compiler.dsl.patterns import EVERYTHING, ModuleTree, quote_path
@@ -12,25 +15,63 @@ _SPLIT_STATEMENTS: dict[SplitKind, str] = {
 }
 
 
-def format_strategy(strategy: Strategy, module: nn.Module) -> str:
-    """A strategy block that resolves to `strategy` again, for the same model and batch."""
-    tree, mesh = ModuleTree(module), strategy.mesh
-    lines = ["mesh " + ", ".join(f"{axis}={size}" for axis, size in mesh.axes)]
+def format_strategy(strategy: Strategy, module: nn.Module, asked: Strategy | None = None) -> str:
+    """A strategy block that resolves to `strategy` again, for the same model and config.
+
+    `asked` is the strategy before the compiler filled it in.
+    """
+    tree = ModuleTree(module)
+    lines = [
+        "mesh " + ", ".join(f"{axis}={size}" for axis, size in strategy.mesh.axes),
+        *_tensor(strategy, tree),
+        *_pipeline(strategy, tree),
+        *_zero(strategy, tree),
+        *_recompute(strategy, tree),
+    ]
+    # A loss that the compiler left whole of its own accord will be left whole again.
+    if strategy.loss_chunk or strategy.loss_chunk == (asked or strategy).loss_chunk == 0:
+        lines.append(f"chunk loss by {strategy.loss_chunk}")
+    tiers = asdict(strategy.offload)
+    lines += [f"offload {what} to {tier}" for what, tier in tiers.items() if tier != "none"]
+    lines.append(f"attention {strategy.attention}")
+    return "strategy {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
+
+
+def _tensor(strategy: Strategy, tree: ModuleTree) -> Iterator[str]:
     for kind, statement in _SPLIT_STATEMENTS.items():
         paths = [path for path, split in strategy.splits.items() if split == kind]
-        lines += map(statement.format, tree.compress(paths))
+        yield from map(statement.format, tree.compress(paths))
     if strategy.sequence:
-        lines.append("sequence parallel")
+        yield "sequence parallel"
+
+
+def _pipeline(strategy: Strategy, tree: ModuleTree) -> Iterator[str]:
     if strategy.cuts:
         # Cuts are in the order of execution, which a pattern's matches need not be.
         patterns = tree.compress(strategy.cuts)
         if len(patterns) > 1 or tree.in_order(strategy.cuts) != list(strategy.cuts):
             patterns = list(map(quote_path, strategy.cuts))
-        lines.append("cut before " + ", ".join(patterns))
+        yield "cut before " + ", ".join(patterns)
     chunks = f" chunks {strategy.chunks}" if strategy.schedule in DEFAULT_CHUNKS else ""
-    lines.append(f"schedule {strategy.schedule}{chunks}")
-    lines.append(f"shard {EVERYTHING} over dp zero {strategy.zero}")
-    recomputed = [EVERYTHING] if strategy.recompute == "full" else tree.compress(strategy.recompute)
-    lines += [f"recompute {pattern}" for pattern in recomputed]
-    lines.append(f"attention {strategy.attention}")
-    return "strategy {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
+    yield f"schedule {strategy.schedule}{chunks}"
+
+
+def _zero(strategy: Strategy, tree: ModuleTree) -> Iterator[str]:
+    within = f" within {strategy.zero_group}" if strategy.zero_group else ""
+    yield f"shard {EVERYTHING} over dp zero {strategy.zero}{within}"
+    for stage in sorted(set(strategy.zero_stages.values())):
+        paths = [path for path, own in strategy.zero_stages.items() if own == stage]
+        yield from (f"shard {pattern} over dp zero {stage}" for pattern in tree.compress(paths))
+    if strategy.keep_whole is not None:
+        yield f"keep whole up to {strategy.keep_whole}"
+    if strategy.prefetch != Strategy.prefetch:
+        yield f"prefetch {strategy.prefetch}"
+
+
+def _recompute(strategy: Strategy, tree: ModuleTree) -> Iterator[str]:
+    if strategy.recompute == "full":
+        yield f"recompute {EVERYTHING}"
+        return
+    yield from (f"recompute {pattern}" for pattern in tree.compress(strategy.recompute))
+    patterns = [EVERYTHING] if strategy.selective == "full" else tree.compress(strategy.selective)
+    yield from (f"recompute {pattern} selectively" for pattern in patterns)

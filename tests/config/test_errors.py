@@ -33,8 +33,8 @@ FILES = {
     "wrong choice": GPT + "optimizer: {name: AdamW}",
     "group without match": GPT + "optimizer:\n  groups:\n    - lr_scale: 2",
     "unknown key in a group": GPT + "optimizer:\n  groups:\n    - {match: a, lr_scal: 2}",
-    "unsupported value": GPT + "train: {precision: bf16}",
-    "unsupported key": GPT + "memory:\n  offload: {optimizer: cpu}",
+    "unsupported value": GPT + "optimizer: {name: muon}",
+    "unsupported key": GPT + "debug:\n  detect_nan: true",
     "no model": "",
     "two models": "model:\n  spec: gpt\n  hf: a/b",
     "arguments for hf": "model:\n  hf: a/b\n  args: {layers: 2}",
@@ -80,7 +80,7 @@ COMMAND_LINES = [
     "~train.steps=1",
     "parallel.tp=1,2",
     "parallel.zero=4",
-    "train.precision=bf16",
+    "optimizer.name=muon",
     "optimizer=sdg",
     "optimizer=3",
     "model=org/name",
@@ -128,7 +128,7 @@ def test_a_setting_that_does_not_work_is_refused(key):
 
 def test_strategy_statements_get_the_same_refusals():
     at = Location("plan.sw", 3)
-    refuse_unsupported("train.precision", "fp32", at)
+    refuse_unsupported("parallel.cp", 1, at)
     refuse_unsupported("parallel.dp", 64, at)
-    with pytest.raises(UserError, match=r"(?s)precision=bf16` is not supported yet.*plan\.sw:3"):
-        refuse_unsupported("train.precision", "bf16", at)
+    with pytest.raises(UserError, match=r"(?s)parallel\.cp` is not supported yet.*plan\.sw:3"):
+        refuse_unsupported("parallel.cp", 2, at)

@@ -12,7 +12,7 @@ from shardwright.compiler.dsl import build_model
 from shardwright.compiler.dsl.writer import format_strategy
 from shardwright.compiler.strategy import resolve_strategy
 from shardwright.ir.diagnostics import UserError
-from shardwright.ir.strategy import Mesh, Strategy
+from shardwright.ir.strategy import Mesh, Offload, Strategy
 from tests.dsl.helpers import EXAMPLE, resolve
 
 EXAMPLE_MODEL = f"model: {{spec: '{EXAMPLE}', args: {{vocab: 11, layers: 2}}}}\n"
@@ -20,6 +20,7 @@ KINDS = {"qkv": "column", "up": "column", "proj": "row", "down": "row"}
 EXAMPLE_STRATEGY = Strategy(
     mesh=Mesh.of(dp=2, tp=2, pp=2),
     zero=2,
+    offload=Offload(optimizer="cpu"),
     micro_batches=2,
     splits={f"blocks.{index}.{name}": kind for index in (0, 1) for name, kind in KINDS.items()},
     cuts=("blocks.1",),
@@ -28,7 +29,6 @@ EXAMPLE_STRATEGY = Strategy(
 
 
 def resolve_example(*overrides, statements=None, yaml=""):
-    overrides = ("memory.offload.optimizer=none", *overrides)
     return resolve(statements, *overrides, model=EXAMPLE_MODEL, yaml=yaml)
 
 
@@ -56,12 +56,6 @@ def test_the_block_in_the_models_own_file():
     assert lines["split", "blocks.1.down"] == 32
     assert lines["cut", "blocks.1"] == 33
     assert lines["recompute", "blocks.0"] == 36
-
-
-def test_the_examples_offload_is_refused():
-    with pytest.raises(UserError, match=r"offload\.optimizer` is not supported") as raised:
-        resolve(model=EXAMPLE_MODEL)
-    assert raised.value.locations[0].text.strip() == "offload optimizer to cpu"
 
 
 def test_files_may_repeat_each_other():
@@ -169,6 +163,7 @@ def test_the_text_does_not_grow_with_depth(layers):
         "  schedule 1f1b",
         "  shard * over dp zero 2",
         f"  recompute blocks.{{0..{layers - 2}}}",
+        "  offload optimizer to cpu",
         "  attention fused",
         "}",
     ]

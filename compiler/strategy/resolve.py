@@ -1,0 +1,99 @@
+"""Reads the strategy files, and puts the `Strategy` together."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from torch import nn
+
+from shardwright.backends.runtime.optimizer import moment_kinds
+from shardwright.compiler.config import Config, LoadedConfig
+from shardwright.compiler.dsl.patterns import ModuleTree
+from shardwright.compiler.dsl.statements import Statements, read_statements
+from shardwright.compiler.dsl.syntax import find_model, parse_file
+from shardwright.compiler.machine import planned_device
+from shardwright.compiler.strategy.memory import (
+    resolve_budget,
+    resolve_host_budget,
+    resolve_offload,
+)
+from shardwright.compiler.strategy.mesh import resolve_mesh, resolve_micro_batches
+from shardwright.compiler.strategy.pipeline import resolve_chunks, resolve_cuts
+from shardwright.compiler.strategy.recompute import recompute_settings, resolve_recompute
+from shardwright.compiler.strategy.settings import Settings
+from shardwright.compiler.strategy.tensor import resolve_sequence, resolve_splits
+from shardwright.compiler.strategy.zero import resolve_zero, sort_shards
+from shardwright.ir.diagnostics import UserError
+from shardwright.ir.strategy import Strategy
+
+
+def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
+    """All that the user asked for. The command line wins; files must agree with each other."""
+    config, tree = loaded.config, ModuleTree(module)
+    files = _read_files(config)
+    whole_shards, partial_shards = sort_shards(files, tree)
+    settings = Settings(
+        loaded,
+        [
+            *(setting for file in files for setting in file.settings),
+            *(shard.stage for shard in whole_shards),
+            *recompute_settings(files, loaded),
+        ],
+    )
+    mesh = resolve_mesh(settings)
+    zero = resolve_zero(whole_shards, partial_shards, settings, tree)
+    splits = resolve_splits(files, settings, tree)
+    chunks = resolve_chunks(settings)
+    cuts = resolve_cuts(files, settings, tree, chunks)
+    recompute = resolve_recompute(files, settings, tree)
+    places = {
+        "split": {path: at for path, (_, at) in splits.items()},
+        "cut": cuts,
+        "recompute": recompute.places,
+    }
+    return Strategy(
+        mesh=mesh,
+        zero=zero.stage,
+        zero_stages=zero.stages,
+        zero_group=zero.group,
+        keep_whole=zero.keep_whole,
+        prefetch=settings["parallel.prefetch"],
+        offload=resolve_offload(settings),
+        precision=config.train.precision,
+        reduce_precision=config.train.reduce_precision,
+        schedule=settings["parallel.schedule"],
+        chunks=chunks,
+        micro_batches=resolve_micro_batches(settings, mesh),
+        sequence=resolve_sequence(settings),
+        attention=settings["backend.attention"],
+        splits={path: kind for path, (kind, _) in splits.items()},
+        cuts=tuple(cuts) if cuts or mesh.size("pp") * chunks == 1 else None,
+        recompute=recompute.fully,
+        selective=recompute.selectively,
+        auto_recompute=config.memory.recompute == "auto",
+        loss_chunk=settings["memory.loss_chunk"],
+        device=planned_device(config.cluster),
+        moments=len(moment_kinds(asdict(config.optimizer))),
+        budget=resolve_budget(config),
+        host_budget=resolve_host_budget(config),
+        devices_per_node=config.cluster.devices_per_node,
+        origins={(what, path): at for what in places for path, at in places[what].items()},
+    )
+
+
+def _read_files(config: Config) -> list[Statements]:
+    paths = {}
+    if config.model.spec:
+        paths[find_model(config.model.spec)] = "model.spec"
+    if config.strategy:
+        paths[Path(config.strategy)] = "strategy"
+    files = []
+    for path, key in paths.items():
+        if statements := read_statements(*parse_file(path, key)):
+            files.append(statements)
+        elif key == "strategy":
+            raise UserError(
+                f"{path.name} has no strategy block",
+                key=key,
+                help="put its statements inside `strategy { ... }`",
+            )
+    return files
