@@ -1,5 +1,6 @@
 """The operators that the IR adds to ATen's, and what is true of any operator."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,6 +29,12 @@ COLLECTIVES = frozenset({"all_reduce", "all_gather", "reduce_scatter"})
 
 ACCUMULATES = frozenset({"accumulate", "accumulate_outer", "accumulate_rows"})
 """Each adds to the gradient of the weight that its first argument names, and has no result."""
+
+FREE = frozenset({"copy_to", "retag", "detach"})
+"""Operators that change only what the compiler knows of a tensor."""
+
+CHUNK_TOTALS = frozenset({"join_chunks", "sum_chunks"})
+"""Each makes a whole tensor of the results of a loop's turns; see `ir.chunks`."""
 
 DECLARED = LEAVES | frozenset(CONVERSIONS.values()) | {"function"}
 """Operators whose result types are stated rather than inferred from their operands."""
@@ -83,6 +90,10 @@ def _shard_loss_backward(d_stats: Value, log_probs: Value, targets: Value, axis:
     return _like(log_probs)
 
 
+def _resized(x: Value, dim: int, size: int) -> Types:
+    return (TensorType((*x.shape[:dim], size, *x.shape[dim + 1 :]), x.dtype),)
+
+
 SIGNATURES: dict[str, Callable[..., Types]] = {
     "tensor": _literal,
     "to": lambda x, dtype: (TensorType(x.shape, dtype),),
@@ -122,6 +133,10 @@ SIGNATURES: dict[str, Callable[..., Types]] = {
     "shard_cross_entropy_backward": _shard_loss_backward,
     "merge_cross_entropy": lambda stats, targets: (_float32(),),
     "merge_cross_entropy_backward": lambda dloss, stats, targets: _like(stats),
+    # (x, dim, size) and (x, dim, whole length). A sum over many chunks is kept in fp32.
+    "chunk": _resized,
+    "join_chunks": _resized,
+    "sum_chunks": lambda x: (TensorType(x.shape, torch.promote_types(x.dtype, torch.float32)),),
     "accumulate": lambda name, gradient: (),
     "accumulate_outer": lambda name, a, b: (),
     "accumulate_rows": lambda name, dy, ids, padding_idx, axis=None: (),
@@ -151,7 +166,13 @@ def has_effect(op: Op) -> bool:
     return op.kind in ACCUMULATES
 
 
-_ALIASING = LEAVES | {"to", "bitcast", "retag", "mask_padding", "copy_to", "take_shard", "function"}
+def copies_chunk(op: Op) -> bool:
+    """Whether a chunk is made contiguous, as a matmul must have it to run as one product."""
+    x, dim, _ = op.args
+    return bool(x.dtype.is_floating_point) and math.prod(x.shape[:dim]) > 1
+
+
+_ALIASING = LEAVES | FREE | {"to", "bitcast", "mask_padding", "chunk", "function"}
 
 
 def may_alias(op: Op) -> bool:

@@ -1,9 +1,10 @@
 """Moving an activation between its whole form and the shards of the ranks of one mesh axis."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from . import collectives
@@ -29,6 +30,14 @@ class Tiling:
         before = x.shape[: self.dim].numel() * self.repeats
         return [piece.reshape(before, units, -1) for piece in pieces]
 
+    def shape(self, like: Tensor, units: int) -> tuple[int, ...]:
+        length = self.repeats * units * sum(self.widths)
+        return *like.shape[: self.dim], length, *like.shape[self.dim + 1 :]
+
+    def is_rank_major(self, like: Tensor) -> bool:
+        """Whether the whole tensor is its shards end to end, as a collective has them."""
+        return like.shape[: self.dim].numel() == self.repeats == len(self.widths) == 1
+
     def join(self, segments: list[Tensor], like: Tensor) -> Tensor:
         rows = [segment.flatten(1) for segment in segments]
         joined = torch.cat(rows, 1) if len(rows) > 1 else rows[0]
@@ -36,25 +45,41 @@ class Tiling:
 
 
 def take_shard(x: Tensor, axis: Axis, tiling: Tiling) -> Tensor:
-    return tiling.join([_deal(part, axis)[axis.index] for part in tiling.segments(x)], x)
+    """A copy, so that the shard does not keep the whole tensor alive."""
+    shard = x.new_zeros(_shard_shape(x, axis, tiling))
+    for part, whole in zip(tiling.segments(shard), tiling.segments(x), strict=True):
+        units = part.shape[1]
+        own = whole[:, axis.index * units : (axis.index + 1) * units]
+        part[:, : own.shape[1]] = own
+    return shard
 
 
 def all_gather(shard: Tensor, axis: Axis, tiling: Tiling) -> Tensor:
-    gathered = shard.new_empty(axis.size, *shard.shape)
-    flat = gathered.view(-1), shard.contiguous().view(-1)
-    if not shard.is_floating_point():  # NCCL lacks some integer types, and a gather only copies
-        flat = flat[0].view(torch.uint8), flat[1].view(torch.uint8)
-    collectives.all_gather(*flat, axis.group)
-    by_rank = [tiling.segments(one) for one in gathered]
-    whole = [torch.cat(parts, 1)[:, : tiling.units] for parts in zip(*by_rank, strict=True)]
-    return tiling.join(whole, shard)
+    by_rank = shard.new_empty(axis.size, *shard.shape)
+    bytewise = not shard.is_floating_point()  # NCCL lacks some integer types; a gather only copies
+    dtype = torch.uint8 if bytewise else shard.dtype
+    collectives.all_gather(
+        by_rank.view(-1).view(dtype), shard.contiguous().view(-1).view(dtype), axis.group
+    )
+    shape = tiling.shape(shard, tiling.units)
+    if tiling.is_rank_major(shard):
+        return by_rank.view(-1)[: math.prod(shape)].view(shape)
+    whole = shard.new_empty(shape)
+    for in_whole, in_shards in _matching(whole, by_rank, tiling):
+        in_whole.copy_(in_shards)
+    return whole
 
 
 def reduce_scatter(x: Tensor, axis: Axis, tiling: Tiling) -> Tensor:
-    dealt = [_deal(part, axis) for part in tiling.segments(x)]
-    by_rank = torch.stack([tiling.join(list(parts), x) for parts in zip(*dealt, strict=True)])
-    shard = x.new_empty(by_rank.shape[1:])
-    collectives.reduce_scatter(shard.view(-1), by_rank.contiguous().view(-1), axis.group)
+    shard = x.new_empty(_shard_shape(x, axis, tiling))
+    is_padded = tiling.units % axis.size != 0
+    if tiling.is_rank_major(x) and not is_padded:
+        by_rank = x.contiguous()
+    else:
+        by_rank = (x.new_zeros if is_padded else x.new_empty)(axis.size, *shard.shape)
+        for in_whole, in_shards in _matching(x, by_rank, tiling):
+            in_shards.copy_(in_whole)
+    collectives.reduce_scatter(shard.view(-1), by_rank.view(-1), axis.group)
     return shard
 
 
@@ -69,7 +94,17 @@ def mask_padding(shard: Tensor, axis: Axis, tiling: Tiling, fill: float = 0.0) -
     return tiling.join([part.masked_fill(padding, fill) for part in parts], shard)
 
 
-def _deal(segment: Tensor, axis: Axis) -> tuple[Tensor, ...]:
-    """Each rank's units of a whole segment."""
-    missing = -segment.shape[1] % axis.size
-    return (F.pad(segment, (0, 0, 0, missing)) if missing else segment).chunk(axis.size, 1)
+def _shard_shape(whole: Tensor, axis: Axis, tiling: Tiling) -> tuple[int, ...]:
+    return tiling.shape(whole, -(-tiling.units // axis.size))
+
+
+def _matching(whole: Tensor, by_rank: Tensor, tiling: Tiling) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pairs of views that hold the same elements, in a whole tensor and in its stacked shards."""
+    stacked = replace(tiling, dim=tiling.dim + 1).segments(by_rank)
+    for segment, shards in zip(tiling.segments(whole), stacked, strict=True):
+        shards = shards.unflatten(0, (len(by_rank), -1)).transpose(0, 1)
+        units = shards.shape[2]
+        full, left = divmod(tiling.units, units)
+        yield segment[:, : full * units].unflatten(1, (full, units)), shards[:, :full]
+        if left:
+            yield segment[:, full * units :], shards[:, full, :left]

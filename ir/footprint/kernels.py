@@ -1,0 +1,157 @@
+"""What each operator allocates as it is emitted: its results, and scratch while it runs.
+
+Scratch counts the tensors that the runtime's functions and PyTorch's composite operators make.
+It leaves out the workspace inside a single kernel, and vectors with an entry for each token.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+
+from shardwright.ir import aten, operators
+from shardwright.ir.footprint import attention, composite
+from shardwright.ir.footprint.tensors import Tensor, borrowed, fresh
+from shardwright.ir.graph import Op, Value
+from shardwright.ir.strategy import DeviceKind
+from shardwright.ir.types import Shard
+
+Tensors = Mapping[Value, Tensor]
+Allocated = tuple[list[Tensor], int]
+Kernel = Callable[[Op, Tensors, DeviceKind], Allocated]
+
+
+def allocate(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    """An operator's results, and the most bytes that it needs besides them."""
+    if op.kind in KERNELS:
+        return KERNELS[op.kind](op, tensors, device)
+    if not operators.is_aten(op.kind):
+        return _contiguous(op, tensors, device)
+    if aten.may_alias(op.kind):
+        return composite.run(op, tensors)
+    if aten.is_pointwise(op.kind):
+        return _pointwise(op, tensors, device)
+    # Any other operator is called on contiguous operands.
+    copies = sum(_copy_of(operand, tensors) for operand in op.operands)
+    return [fresh(result) for result in op.results], copies
+
+
+def _copy_of(value: Value, tensors: Tensors) -> int:
+    return 0 if tensors[value].is_contiguous else value.type.nbytes
+
+
+def _contiguous(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    return [fresh(result) for result in op.results], 0
+
+
+def _pointwise(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    """A result is laid out like the first operand that is not broadcast."""
+
+    def like_operand(result: Value) -> Tensor:
+        whole = (tensors[x] for x in op.operands if x.shape == result.shape)
+        return fresh(result, next((x.order for x in whole if 0 not in x.strides), None))
+
+    return [like_operand(result) for result in op.results], 0
+
+
+def _composite(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    return composite.run(op, tensors)
+
+
+def _leaf(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    return [borrowed(op.result)], 0
+
+
+def _in_place(position: int) -> Kernel:
+    return lambda op, tensors, device: ([tensors[op.args[position]]], 0)
+
+
+def _to(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    kernel = _in_place(0) if op.args[0].dtype == op.result.dtype else _pointwise
+    return kernel(op, tensors, device)
+
+
+def _bitcast(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    x, result = tensors[op.args[0]], fresh(op.result)
+    return [Tensor(result.shape, result.strides, x.storage) if x.is_contiguous else result], 0
+
+
+def _chunk(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    x = tensors[op.args[0]]
+    view = Tensor(op.result.shape, x.strides, x.storage)
+    return [fresh(op.result) if operators.copies_chunk(op) and not view.is_contiguous else view], 0
+
+
+def _loss(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    logits, log_probs = op.args[0], op.results[1]
+    widened = 0 if logits.dtype == torch.float32 else log_probs.type.nbytes
+    return [fresh(result) for result in op.results], widened
+
+
+def _outer(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    """Both operands are flattened to matrices."""
+    copies = sum(x.type.nbytes for x in op.operands if not tensors[x].merges(-1))
+    return [fresh(result) for result in op.results], copies
+
+
+def _rows(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    return [fresh(result) for result in op.results], op.operands[0].type.nbytes
+
+
+def _shard_of(op: Op, value: Value) -> Shard:
+    shard = value.type.placement(op.args[1])
+    assert isinstance(shard, Shard)
+    return shard
+
+
+def _is_rank_major(op: Op, value: Value) -> bool:
+    """Whether the whole tensor is its shards end to end, as a collective has them."""
+    shard = _shard_of(op, value)
+    before = math.prod(value.shape[: shard.dim]) * shard.tiling.repeats
+    return before == len(shard.tiling.widths) == 1
+
+
+def _padded(op: Op, value: Value) -> int:
+    """The bytes of all ranks' shards. A rank that would hold only padding is not counted."""
+    shard = _shard_of(op, value)
+    return value.type.nbytes * -(-shard.tiling.size // value.shape[shard.dim])
+
+
+def _all_gather(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    shard = op.args[0]
+    if _is_rank_major(op, shard):
+        return [fresh(op.result, nbytes=_padded(op, shard))], _copy_of(shard, tensors)
+    return [fresh(op.result)], _padded(op, shard)
+
+
+def _reduce_scatter(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    x, padded = op.args[0], _padded(op, op.result)
+    is_ready = _is_rank_major(op, op.result) and tensors[x].is_contiguous
+    return [fresh(op.result)], 0 if is_ready and padded == x.type.nbytes else padded
+
+
+_CONTIGUOUS = "sum mean cat stack softmax log_softmax _softmax_backward_data masked_fill cumsum"
+_LIKE_OPERAND = """
+    native_dropout rms_normalize rms_normalize_backward rotary rotary_backward zeros_like ones_like
+    full_like
+"""
+
+KERNELS: dict[str, Kernel] = {
+    **dict.fromkeys(operators.LEAVES, _leaf),
+    **dict.fromkeys(operators.FREE, _in_place(0)),
+    **dict.fromkeys(_CONTIGUOUS.split(), _contiguous),
+    **dict.fromkeys(["native_layer_norm", "native_layer_norm_backward"], _contiguous),
+    **dict.fromkeys(_LIKE_OPERAND.split(), _pointwise),
+    **dict.fromkeys(["matmul", "einsum"], _composite),
+    **dict.fromkeys(["cross_entropy", "shard_cross_entropy"], _loss),
+    **dict.fromkeys(["cross_entropy_backward", "shard_cross_entropy_backward"], _in_place(1)),
+    **dict.fromkeys(["accumulate_outer", "outer_sum"], _outer),
+    **dict.fromkeys(["accumulate_rows", "lookup_backward"], _rows),
+    "attention": attention.forward,
+    "attention_backward": attention.backward,
+    "to": _to,
+    "bitcast": _bitcast,
+    "chunk": _chunk,
+    "all_gather": _all_gather,
+    "reduce_scatter": _reduce_scatter,
+}
