@@ -23,7 +23,7 @@ from shardwright.compiler.strategy import effective_config, idle_keys, resolve_s
 from shardwright.compiler.task import vocabulary, with_loss
 from shardwright.compiler.trace import trace
 from shardwright.ir.diagnostics import UserError
-from shardwright.ir.strategy import Strategy
+from shardwright.ir.strategy import DTYPES, Strategy
 from shardwright.ir.text import format_ir
 
 
@@ -45,7 +45,8 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
         model = load_model(config.model, loaded.folder)
         strategy = resolve_strategy(loaded, model.module)
         shape = config.train.micro_batch, config.train.seq_len
-        traced = trace(model.forward, model.module, shape, model.buffer_values)
+        dtype = DTYPES[config.train.precision]
+        traced = trace(model.forward, model.module, shape, model.buffer_values, dtype)
         check_operators(traced.block_of(traced.calls[0]).ops(), imports)
         vocab = vocabulary(traced)
         lowered = lower(with_loss(traced), replace(strategy, rules=imports.rules))

@@ -6,13 +6,14 @@ from shardwright.compiler.balance import balanced_cuts, cuts_within_layers
 from shardwright.ir.diagnostics import Location
 from shardwright.ir.graph import Graph
 from shardwright.ir.program import Program
-from shardwright.ir.strategy import Strategy
+from shardwright.ir.strategy import DTYPES, Strategy
 from shardwright.passes.backward import Backward
 from shardwright.passes.base import History
 from shardwright.passes.canonicalize import Canonicalize
 from shardwright.passes.fold import Fold
 from shardwright.passes.overlap import Overlap
 from shardwright.passes.pipeline import Pipeline, cut_points
+from shardwright.passes.precision import Precision
 from shardwright.passes.recompute import Recompute
 from shardwright.passes.schedule import Schedule
 from shardwright.passes.schedule.orders import SCHEDULES, splits_backward
@@ -39,6 +40,7 @@ def lower(traced: Graph, strategy: Strategy) -> Lowered:
     graph: Graph = history.run(
         Canonicalize(fuse_attention=strategy.attention == "fused"),
         Fold(cuts=strategy.cuts or ()),
+        Precision(dtype=DTYPES[strategy.precision]),
         Tensor(
             splits=strategy.splits,
             sequence=strategy.sequence,

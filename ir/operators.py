@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardwright.ir import aten
+from shardwright.ir.autocast import widened
 from shardwright.ir.graph import Op, Value
 from shardwright.ir.types import COPY, PARTIAL, REPLICATE, Placement, Shard, TensorType
 
@@ -111,10 +112,10 @@ SIGNATURES: dict[str, Callable[..., Types]] = {
         TensorType((*ids.shape, table.shape[1]), table.dtype),
     ),
     "lookup_backward": lambda dy, ids, rows, padding_idx, axis=None: (
-        TensorType((rows, dy.shape[-1]), dy.dtype),
+        TensorType((rows, dy.shape[-1]), widened(dy.dtype)),
     ),
     # x * rsqrt(mean(x^2) + eps) over the last dimension, and that factor.
-    "rms_normalize": lambda x, eps: (*_like(x), TensorType((*x.shape[:-1], 1), x.dtype)),
+    "rms_normalize": lambda x, eps: (*_like(x), TensorType((*x.shape[:-1], 1), widened(x.dtype))),
     "rms_normalize_backward": _same,
     "rotary": _same,
     "rotary_backward": _same,

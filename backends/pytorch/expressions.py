@@ -6,6 +6,7 @@ from typing import Any
 from shardwright.backends.pytorch import source
 from shardwright.backends.pytorch.source import ATOM, Expr, call, literal
 from shardwright.ir import aten
+from shardwright.ir.autocast import HALF
 from shardwright.ir.graph import DEVICE, Op, Value
 from shardwright.ir.types import Shard
 
@@ -98,6 +99,10 @@ def _linear(op: Op, x: Expr, weight: Expr, bias: Expr | None, transposed: bool =
     return call("F.linear", x, Expr(f"{weight.at(ATOM)}.T"), bias)
 
 
+def _layer_norm(op: Op, /, *args: Any) -> Expr:
+    return call("kernels.layer_norm" if op.args[0].dtype in HALF else f"torch.{op.kind}", *args)
+
+
 def _layer_norm_backward(op: Op, dy: Expr, x: Expr, shape: tuple[int, ...], *rest: Any) -> Expr:
     options = {"dims": len(shape)} if len(shape) > 1 else {}
     return call("kernels.layer_norm_backward", dy, x, *_given(rest[:-1]), **options)
@@ -124,6 +129,12 @@ def _lookup(op: Op, table: Expr, ids: Expr, _: int | None, axis: str | None = No
 
 def _into_gradient(spell: Spelling) -> Spelling:
     return lambda op, name, *args, **kwargs: spell(op, _entry("dw")(op, name), *args, **kwargs)
+
+
+def _accumulate(op: Op, grad: Expr, x: Expr) -> Expr:
+    if op.args[1].dtype in HALF:
+        return call("kernels.add_widened", grad, x)
+    return Expr(f"{grad.text} += {x.text}")
 
 
 def _attention(op: Op, /, *args: Any, scale: Any, **options: Any) -> Expr:
@@ -155,7 +166,7 @@ _METHODS = """
 """
 _TORCH = """
     tensor arange zeros ones full zeros_like ones_like full_like cat stack where native_dropout
-    native_layer_norm outer maximum minimum
+    outer maximum minimum
 """
 _KERNELS = "outer_sum lookup_backward rms_normalize rms_normalize_backward rotary rotary_backward"
 _LOSSES = [
@@ -197,10 +208,11 @@ SPELLINGS: dict[str, Spelling] = {
     "select": lambda op, x, dim, index: _subscript(op, x, dim, str(index)),
     "einsum": lambda op, equation, operands, **_: call("torch.einsum", equation, *operands),
     "linear": _linear,
+    "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
     "lookup": _lookup,
     "mask_padding": _mask_padding,
-    "accumulate": _into_gradient(lambda op, grad, x: Expr(f"{grad.text} += {x.text}")),
+    "accumulate": _into_gradient(_accumulate),
     "accumulate_outer": _into_gradient(function("kernels.add_outer")),
     "accumulate_rows": _into_gradient(_kernel("kernels.add_rows")),
 }

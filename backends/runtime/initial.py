@@ -31,8 +31,13 @@ class InitialWeights:
     def read(
         self, name: str, entry: dict[str, Any], offsets: tuple[int, ...], sizes: tuple[int, ...]
     ) -> torch.Tensor:
-        """One box of the unsharded tensor that `entry` describes, on the CPU."""
+        """One box of the unsharded tensor that `entry` describes, on the CPU.
+
+        A parameter comes in fp32 whatever dtype it computes in, since it fills a master weight.
+        """
         dtype = getattr(torch, entry["dtype"])
+        if dtype.is_floating_point and entry["role"] != "buffer":
+            dtype = torch.float32
         box = tuple(range(start, start + size) for start, size in zip(offsets, sizes, strict=True))
         if not all(box):
             return torch.empty(sizes, dtype=dtype)

@@ -17,7 +17,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return F.nll_loss(log_probs.flatten(0, 1), targets.flatten(), reduction="sum"), log_probs
 
 
-def cross_entropy_backward(d_loss: float, log_probs: Tensor, targets: Tensor) -> Tensor:
+def cross_entropy_backward(d_loss: float | Tensor, log_probs: Tensor, targets: Tensor) -> Tensor:
     weight = (targets != IGNORED) * d_loss
     return _logit_gradient(log_probs, weight, targets.clamp(min=0), -weight)
 
@@ -45,7 +45,7 @@ def merge_cross_entropy(stats: Tensor, targets: Tensor) -> Tensor:
     return (log_sums.logsumexp(0) - picked.sum(0)).masked_fill_(targets == IGNORED, 0).sum()
 
 
-def merge_cross_entropy_backward(d_loss: float, stats: Tensor, targets: Tensor) -> Tensor:
+def merge_cross_entropy_backward(d_loss: float | Tensor, stats: Tensor, targets: Tensor) -> Tensor:
     weight = (targets != IGNORED) * d_loss
     d_log_sums = stats[:, 0].softmax(0) * weight
     return torch.stack([d_log_sums, -weight.expand_as(d_log_sums)], 1)

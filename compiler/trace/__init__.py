@@ -17,9 +17,11 @@ def trace(
     module: nn.Module,
     shape: tuple[int, int],
     buffer_values: Mapping[str, torch.Tensor] | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Graph:
     """The graph of `forward`, which takes token ids of this shape to logits by running `module`.
 
     `buffer_values` holds the real contents of buffers, which the model's code may branch on.
+    The model sees its fp32 parameters in `dtype`, and its buffers as it declared them.
     """
-    return lower(trace_fx(forward, module, shape, buffer_values), module)
+    return lower(trace_fx(forward, module, shape, buffer_values, dtype), module)

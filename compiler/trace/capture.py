@@ -25,6 +25,7 @@ def trace_fx(
     module: nn.Module,
     shape: tuple[int, int],
     buffer_values: Mapping[str, torch.Tensor] | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> fx.Graph:
     """The functional ATen graph of `forward(ids)`, for token ids of the given shape.
 
@@ -32,7 +33,7 @@ def trace_fx(
     node's `meta` holds.
     """
     state.refuse_backward_hooks(module)
-    record = partial(_record, forward, module, tuple(shape), buffer_values or {})
+    record = partial(_record, forward, module, tuple(shape), buffer_values or {}, dtype)
     with state.refuse_host_randomness(record):
         return record()
 
@@ -42,9 +43,10 @@ def _record(
     module: nn.Module,
     shape: tuple[int, ...],
     buffer_values: Mapping[str, torch.Tensor],
+    dtype: torch.dtype,
 ) -> fx.Graph:
     builder = Builder(Stack(module, sys._getframe()))
-    recorder = Recorder(builder)
+    recorder = Recorder(builder, dtype)
     ids = builder.source("placeholder", "ids", TensorType(shape, torch.int64), varies=TOKEN_IDS)
     state.declare_weights(recorder, module, buffer_values)
 
@@ -68,12 +70,18 @@ def _recording(recorder: Recorder) -> Iterator[None]:
     def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
         return functions.apply(recorder, function, *args, **kwargs)
 
-    def refuse_autocast() -> None:
-        recorder.builder.refuse(
-            "the model turns `torch.autocast` on",
-            note="autocast follows different rules on each device, and the graph names no device",
-            help="remove it, or cast with `.to(dtype)`",
-        )
+    @contextmanager
+    def autocast(enabled: bool) -> Iterator[None]:
+        if enabled:
+            recorder.builder.refuse(
+                "the model turns `torch.autocast` on",
+                note="autocast follows different rules on each device, and the graph names no "
+                "device",
+                help="remove it and set `train.precision`, or cast with `.to(dtype)`",
+            )
+        before, recorder.autocast_off = recorder.autocast_off, True
+        yield
+        recorder.autocast_off = before
 
     # A frozen nn.TransformerEncoderLayer would otherwise become one opaque inference kernel.
     fast_path = torch.backends.mha.get_fastpath_enabled()
@@ -81,7 +89,7 @@ def _recording(recorder: Recorder) -> Iterator[None]:
     try:
         with (
             torch.enable_grad(),
-            private.intercept_autocast(refuse_autocast),
+            private.intercept_autocast(autocast),
             private.intercept_functions(apply_function),
             private.intercept_operators(partial(operators.handle, recorder)),
         ):

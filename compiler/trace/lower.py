@@ -18,11 +18,12 @@ def lower(graph: fx.Graph, module: nn.Module) -> Graph:
     region = _Lowering(is_model=True).region(graph)
     used = [op.args[0] for op in region.ops if op.kind == "weight"]
     trained = _reached_by_gradient(graph)
+    types = {node.target: node.meta["type"] for node in graph.find_nodes(op="get_attr")}
     parameters = {}
-    for name, tensor in module.named_parameters():
+    for name, _ in module.named_parameters():
         # PyTorch's optimizers leave alone a parameter that gets no gradient, weight decay and all.
         role: Role = "trainable" if name in trained else "frozen"
-        parameters[name] = Parameter(name, type_of(tensor), role)
+        parameters[name] = Parameter(name, types[name], role)
     for name, buffer in module.named_buffers():
         parameters[name] = Parameter(name, type_of(buffer), "buffer")
     call = Call("model", "model", weights={name: name for name in used})

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardwright.compiler.trace import constants, inplace, memory
+from shardwright.compiler.trace import constants, inplace, memory, mixed
 from shardwright.compiler.trace.builder import aten
 from shardwright.compiler.trace.private import Overload
 from shardwright.compiler.trace.recorder import Recorder, require_known_shape
@@ -47,6 +47,7 @@ def handle(recorder: Recorder, overload: Overload, args: Any, kwargs: Any) -> An
 
 
 def _record(recorder: Recorder, overload: Overload, args: Any, kwargs: Any) -> Any:
+    args, kwargs = mixed.reconcile(recorder, overload, args, kwargs)
     if rule := _RULES.get(overload):
         return rule(recorder, *args, **kwargs)
     return recorder.call(overload, *args, **kwargs)

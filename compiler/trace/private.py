@@ -1,8 +1,9 @@
 """Every private PyTorch name that tracing relies on. Look here first after a torch upgrade."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -75,20 +76,20 @@ def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextmanager
-def intercept_autocast(on_enable: Callable[[], None]) -> Iterator[None]:
-    """Call `on_enable` when autocast is turned on. It hides from the operators that it casts."""
-    enter = torch.autocast.__enter__
+def intercept_autocast(region: Callable[[bool], AbstractContextManager[None]]) -> Iterator[None]:
+    """Enter `region(enabled)` in place of autocast, which the operators would not show."""
+    entered: list[AbstractContextManager[None]] = []
 
-    def checked_enter(context: torch.autocast) -> Any:
-        if context._enabled:
-            on_enable()
-        return enter(context)
+    def enter(context: torch.autocast) -> torch.autocast:
+        entered.append(region(context._enabled))
+        entered[-1].__enter__()
+        return context
 
-    torch.autocast.__enter__ = checked_enter  # type: ignore[method-assign]
-    try:
+    def leave(context: torch.autocast, *error: Any) -> None:
+        entered.pop().__exit__(None, None, None)
+
+    with patch.multiple(torch.autocast, __enter__=enter, __exit__=leave):
         yield
-    finally:
-        torch.autocast.__enter__ = enter  # type: ignore[method-assign]
 
 
 def schema(overload: Overload) -> torch.FunctionSchema:

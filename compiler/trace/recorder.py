@@ -19,8 +19,12 @@ _DATA_DEPENDENT_COMPOSITES = {"where", "nonzero_numpy", "repeat_interleave", "te
 
 
 class Recorder:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, dtype: torch.dtype) -> None:
         self.builder = builder
+        self.dtype = dtype
+        """That of the parameters."""
+        self.autocast_off = False
+        """Whether the model is inside `torch.autocast(enabled=False)`."""
         self.stand_ins: dict[int, Traced] = {}
         """For each of the module's own tensors, by its id."""
         self.buffers: set[Slot] = set()

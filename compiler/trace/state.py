@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -35,7 +36,10 @@ def declare_weights(
     """Give each parameter and buffer a `get_attr` node and a stand-in."""
 
     def declare(name: str, tensor: torch.Tensor, owner: str, **facts: Any) -> Traced:
-        node = recorder.builder.source("get_attr", name, type_of(tensor), **facts)
+        type = type_of(tensor)
+        if isinstance(tensor, nn.Parameter) and type.dtype == torch.float32:
+            type = replace(type, dtype=recorder.dtype)
+        node = recorder.builder.source("get_attr", name, type, **facts)
         stand_in = recorder.stand_ins[id(tensor)] = Traced.of(recorder.builder, node)
         stand_in.slot.owner = owner
         vars(stand_in).update(vars(tensor) | vars(stand_in))

@@ -1,8 +1,10 @@
 """Checks on a Graph: single assignment, shapes, placements and the links between calls."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from shardwright.ir import operators
+from shardwright.ir.autocast import widened
 from shardwright.ir.diagnostics import VerificationError
 from shardwright.ir.graph import Block, Call, Graph, Op, Parameter, Region, Value
 from shardwright.ir.strategy import Mesh
@@ -142,7 +144,9 @@ def _verify_bindings(graph: Graph, call: Call) -> None:
 def _fits(accumulation: Op, parameter: Parameter) -> bool:
     """A fused accumulation has no result whose type would show that a collective was lost."""
     if accumulation.kind == "accumulate":
-        return bool(accumulation.args[1].type == parameter.type.gradient)
+        given, dtype = accumulation.args[1].type, parameter.type.dtype
+        same_layout = replace(given, dtype=dtype) == parameter.type.gradient
+        return bool(same_layout and given.dtype in (dtype, widened(dtype)))
     a, b = accumulation.operands
     if any(where is PARTIAL for value in (a, b) for _, where in value.type.placements):
         return False

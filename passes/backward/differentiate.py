@@ -1,13 +1,16 @@
 """Reverse-mode differentiation of one block."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
+import torch
+
 from shardwright.ir import operators
+from shardwright.ir.autocast import HALF, widened
 from shardwright.ir.builder import Builder, prune
 from shardwright.ir.graph import Block, Op, Region, Value
-from shardwright.ir.types import TensorType, gradient_placement
+from shardwright.ir.types import gradient_placement
 from shardwright.passes import dataflow
 from shardwright.passes.backward.derived import derive
 from shardwright.passes.backward.formulas import apply_formula, sum_to_shape, zeros_like
@@ -15,6 +18,12 @@ from shardwright.passes.canonicalize.spellings import cast
 from shardwright.passes.costs import matmul_flops
 from shardwright.passes.recompute import rematerialize
 from shardwright.passes.streams import number_streams
+
+_PASS_FP32_ON = frozenset(
+    {"to", "reshape", "unsqueeze", "expand", "transpose", "permute", "add", "sub", "mul", "lookup"}
+    | {"mask_padding", *operators.CONVERSIONS.values()}
+)
+"""Their formulas take an fp32 gradient for a 16-bit result."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,19 @@ def differentiate(block: Block, needs: Needs) -> Block:
     # What follows from weights alone is as large as they are, and cheap to make again.
     static = dataflow.static_values(forward)
     cheap = {op for op in forward.ops if static.issuperset(op.results) and not matmul_flops(op)}
+    cheap |= _fp32_copies(forward)
     return rematerialize(Block(block.name, {"forward": forward, "backward": backward}), cheap)
+
+
+def _fp32_copies(forward: Region) -> set[Op]:
+    """Upcasts and their RMS norms. Their 16-bit source is saved instead, at half the size."""
+    upcasts = {
+        op.result: op
+        for op in forward.ops
+        if op.kind == "to" and op.args[0].dtype in HALF and op.result.dtype == torch.float32
+    }
+    norms = (op for op in forward.ops if op.kind == "rms_normalize" and op.args[0] in upcasts)
+    return {*upcasts.values(), *norms}
 
 
 def _gradient_name(value: Value) -> str:
@@ -56,6 +77,8 @@ class _Tape:
         self.b = Builder()
         self.needing = needing
         self.weights = {op.result: op.args[0] for op in forward.ops if op.kind == "weight"}
+        self.weight_like = dataflow.static_values(forward) - set(forward.outputs)
+        """Their gradients are sums over tokens on the way to a weight's, and stay in fp32."""
         self.gradients: dict[Value, Value] = {}
         self.placed: set[Value] = set()
         self.first_new = 0
@@ -65,7 +88,12 @@ class _Tape:
         incoming = [self.gradients.get(result) for result in op.results]
         if not any(incoming) or op.kind == "weight":
             return
-        self.b.origin, self.first_new = op.origin, len(self.b.ops)
+        self.b.origin = op.origin
+        if op.kind not in _PASS_FP32_ON:
+            incoming = [
+                g and self._rounded(g, r) for g, r in zip(incoming, op.results, strict=True)
+            ]
+        self.first_new = len(self.b.ops)
         wanted = [operand in self.needing for operand in op.operands]
         if op.kind in operators.CONVERSIONS.values():
             outgoing: Sequence[Value | None] = [self._convert_back(op, self.gradients[op.result])]
@@ -74,7 +102,7 @@ class _Tape:
         else:
             outgoing = derive(self.b, op, incoming, wanted)
         fitted = [
-            (operand, self._fit(gradient, operand.type.gradient))
+            (operand, self._fit(gradient, operand))
             for operand, gradient, needed in zip(op.operands, outgoing, wanted, strict=False)
             if needed and gradient is not None
         ]
@@ -88,7 +116,8 @@ class _Tape:
             return
         if value in self.gradients:
             gradient = self.b("add", self.gradients[value], gradient)
-            gradient.type, gradient.name = value.type.gradient, _gradient_name(value)
+            gradient.type = replace(value.type.gradient, dtype=gradient.dtype)
+            gradient.name = _gradient_name(value)
         self.gradients[value] = gradient
 
     def zero_gradient(self, value: Value) -> Value:
@@ -102,13 +131,25 @@ class _Tape:
         kind = operators.conversion(gradient.type.placement(axis), target)
         if kind is None:  # The backward of an all-reduce: both gradients are replicated.
             return gradient
-        return self.b.declare(kind, gradient, axis, type=value.type.gradient)
+        type = replace(value.type.gradient, dtype=gradient.dtype)
+        return self.b.declare(kind, gradient, axis, type=type)
 
-    def _fit(self, gradient: Value, type: TensorType) -> Value:
+    def _rounded(self, gradient: Value, value: Value) -> Value:
+        rounded = cast(self.b, gradient, value.dtype)
+        rounded.type = replace(gradient.type, dtype=value.dtype)
+        return rounded
+
+    def _fit(self, gradient: Value, value: Value) -> Value:
         """Undo broadcasting and promotion, and give the gradient its placement."""
+        type = value.type.gradient
         if gradient.dtype.is_complex and not type.dtype.is_complex:
             gradient = self.b("real", gradient)
-        gradient = cast(self.b, sum_to_shape(self.b, gradient, type.shape), type.dtype)
+        widest = widened(type.dtype) if value in self.weight_like else type.dtype
+        summed_in = torch.promote_types(gradient.dtype, widest)
+        gradient = sum_to_shape(self.b, gradient, type.shape, summed_in)
+        if gradient.dtype == widest:
+            type = replace(type, dtype=widest)
+        gradient = cast(self.b, gradient, type.dtype)
         if gradient.type != type:
             recent = self.b.ops[self.first_new :]
             is_new = any(gradient in op.results for op in recent) and gradient not in self.placed

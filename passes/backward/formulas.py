@@ -8,9 +8,12 @@ returns None to have PyTorch's formula used instead.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
+from shardwright.ir.autocast import widened
 from shardwright.ir.builder import Builder
 from shardwright.ir.graph import DEVICE, Op, Value
-from shardwright.passes.canonicalize.spellings import permutation, permute, reshape
+from shardwright.passes.canonicalize.spellings import cast, permutation, permute, reshape
 from shardwright.passes.tensor.rules import einsum_terms
 
 Gradients = Sequence[Value | None] | None
@@ -38,12 +41,14 @@ def zeros_like(b: Builder, value: Value) -> Value:
     return b("zeros", value.shape, dtype=value.dtype, device=DEVICE)
 
 
-def sum_to_shape(b: Builder, x: Value, shape: tuple[int, ...]) -> Value:
+def sum_to_shape(b: Builder, x: Value, shape: tuple[int, ...], dtype: torch.dtype) -> Value:
+    """Undo broadcasting. A sum, if one is needed, gives `dtype`."""
+    options = {} if dtype == x.dtype else {"dtype": dtype}
     leading = x.ndim - len(shape)
     stretched = tuple(leading + d for d, size in enumerate(shape) if size != x.shape[leading + d])
     if stretched:
-        return reshape(b, b("sum", x, (*range(leading), *stretched), True), shape)
-    return b("sum", x, tuple(range(leading)), False) if leading else x
+        return reshape(b, b("sum", x, (*range(leading), *stretched), True, **options), shape)
+    return b("sum", x, tuple(range(leading)), False, **options) if leading else x
 
 
 def _of_values(args: Sequence[Any], gradients: Sequence[Callable[[], Value]]) -> Gradients:
@@ -158,6 +163,8 @@ def _layer_norm(b: Builder, op: Op, dy: Value, *_statistics: None) -> Gradients:
     x, shape, weight, bias, _eps = op.args
     _, mean, rstd = op.results
     wanted = (True, weight is not None, bias is not None)
+    # Their gradients are sums over tokens, and come in their dtype.
+    weight, bias = (value and cast(b, value, widened(value.dtype)) for value in (weight, bias))
     return b.emit("native_layer_norm_backward", dy, x, shape, mean, rstd, weight, bias, wanted)
 
 

@@ -4,6 +4,7 @@ from string import ascii_lowercase, ascii_uppercase
 
 import torch
 
+from shardwright.ir.autocast import widened
 from shardwright.ir.builder import Builder
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.graph import DEVICE, Op, Value
@@ -127,8 +128,8 @@ def _layer_norm(b: Builder, op: Op) -> Replacement:
 def _rms_norm(b: Builder, op: Op) -> Replacement:
     x, shape, weight, eps = op.args
     rows = reshape(b, x, (*x.shape[: -len(shape)], torch.Size(shape).numel()))
-    normalized = b("rms_normalize", rows, torch.finfo(x.dtype).eps if eps is None else eps)
-    normalized = reshape(b, normalized, x.shape)
+    eps = torch.finfo(widened(x.dtype)).eps if eps is None else eps
+    normalized = reshape(b, b("rms_normalize", rows, eps), x.shape)
     return normalized if weight is None else b("mul", normalized, weight)
 
 

@@ -109,7 +109,16 @@ def test_every_dump_parses_back_and_verifies(family, out):
     family("bloom").compile(out, "dp=2 tp=2 pp=2 zero=3 recompute=full")
     dumps = sorted(out.glob("ir/*.ir"))
     assert [dump.stem[3:] for dump in dumps] == [
-        *("trace", "canonicalize", "fold", "tensor", "pipeline", "backward", "recompute"),
+        *(
+            "trace",
+            "canonicalize",
+            "fold",
+            "precision",
+            "tensor",
+            "pipeline",
+            "backward",
+            "recompute",
+        ),
         *("schedule", "zero", "overlap"),
     ]
     for dump in dumps:
