@@ -3,13 +3,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 CUDA_VENV ?= .venv-cuda
-# Flags for pytest, the benchmark or the sweep: make test ARGS="-k zero"
+PEERS_VENV ?= .venv-peers
+# Flags for pytest, a benchmark or the sweep: make test ARGS="-k zero"
 ARGS ?=
 
 BIN := $(VENV)/bin
 PACKAGES := compiler ir passes backends conf
+MEMORY_BENCHES := bench-plan bench-nvme bench-context
 
-.PHONY: demo test lint bench families test-cuda-dry test-pretrained
+.PHONY: demo test lint bench $(MEMORY_BENCHES) families test-cuda-dry test-pretrained
 
 demo: $(VENV)/.installed
 	$(BIN)/compile conf=demo out=build/demo
@@ -25,8 +27,11 @@ lint: $(VENV)/.installed-dev $(PACKAGES:%=build/typing/shardwright/%)
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy --follow-imports=silent -p shardwright -p bench -p tools
 
-bench: $(VENV)/.installed
-	$(BIN)/python -m bench $(ARGS)
+bench: $(VENV)/.installed $(PEERS_VENV)/.installed-peers
+	$(BIN)/python -m bench --peers-python $(PEERS_VENV)/bin/python $(ARGS)
+
+$(MEMORY_BENCHES): bench-%: $(VENV)/.installed
+	$(BIN)/python -m bench.memory $* $(ARGS)
 
 families: $(VENV)/.installed-dev
 	$(BIN)/python -m tools.families $(ARGS)
@@ -50,7 +55,11 @@ $(CUDA_VENV)/.installed-cuda: pyproject.toml | $(CUDA_VENV)/pyvenv.cfg
 	$(CUDA_VENV)/bin/python -m pip install 'torch==2.11.*' pytest -e .
 	touch $@
 
-$(VENV)/pyvenv.cfg $(CUDA_VENV)/pyvenv.cfg:
+$(PEERS_VENV)/.installed-peers: bench/requirements.txt constraints.txt | $(PEERS_VENV)/pyvenv.cfg
+	$(PEERS_VENV)/bin/python -m pip install -c constraints.txt -r $<
+	touch $@
+
+$(VENV)/pyvenv.cfg $(CUDA_VENV)/pyvenv.cfg $(PEERS_VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "error: $(PYTHON) is not Python 3.11 or newer; name one: make PYTHON=python3.12" >&2; exit 2; }
 	$(PYTHON) -m venv $(@D)

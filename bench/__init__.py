@@ -1,1 +1,1 @@
-"""Times a compiled program beside other ways to train the same model: `make bench`."""
+"""Measures compiled programs: beside other ways to train the same model, and beside their plan."""

@@ -1,74 +1,114 @@
-"""Launches one side of a comparison and reads its losses, step time and peak memory."""
+"""Launches a training program and reads its losses, step times and each rank's peak memory."""
 
 import json
 import math
-import multiprocessing
 import os
-import pkgutil
-import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.table import RANKS, WARM_UP_STEPS
+from bench.rank import peak_file
+from bench.table import WARM_UP_STEPS
 
+ROOT = Path(__file__).resolve().parent.parent
 LOSS_TOLERANCE = 1e-3
 """Relative. Adam turns the rounding of near-zero gradients into whole steps."""
-MACOS = sys.platform == "darwin"
+POLL_SECONDS = 0.25
 
 
 class Failed(Exception):
-    """A comparison gave no valid result."""
+    """A benchmark gave no valid result, or missed its target."""
+
+
+@dataclass(frozen=True)
+class Program:
+    arguments: Sequence[str]
+    """What follows `python`. The program takes `--run-dir` and writes `metrics.jsonl` there."""
+    ranks: int
+    python: Path = Path(sys.executable)
 
 
 @dataclass(frozen=True)
 class Measurement:
     losses: list[float]
-    step_seconds: float
-    """The median after the warm-up."""
-    peak_bytes: int
-    """The larger rank's peak resident size, from start to exit."""
+    seconds: list[float]
+    """Of each step."""
+    rank_peaks: list[int]
+    """Each rank's peak resident bytes, from start to exit."""
+
+    @property
+    def step_seconds(self) -> float:
+        return statistics.median(self.seconds[WARM_UP_STEPS:])
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.rank_peaks)
 
 
-def measure(program: Sequence[str], limit: float) -> Measurement:
-    """Run `torchrun PROGRAM --run-dir DIR` on one thread for each rank, for at most `limit` s."""
-    with tempfile.TemporaryDirectory(prefix="bench-run-") as run, tempfile.TemporaryFile() as log:
+def measure(
+    program: Program,
+    folder: Path,
+    limit: float,
+    watch: Callable[[Path], None] = lambda metrics: None,
+) -> Measurement:
+    """Run each rank on one thread, for at most `limit` s, in a temporary run folder in `folder`.
+
+    `watch` is called with the path of `metrics.jsonl` several times a second.
+    """
+    name = " ".join(program.arguments)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, tempfile.TemporaryFile() as log:
+        metrics = Path(scratch, "run", "metrics.jsonl")
+        metrics.parent.mkdir()
         command = [
-            *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"),
+            *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={program.ranks}"),
             *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-            *(*program, "--run-dir", run),
+            *("--module", "bench.rank", scratch),
+            *(str(program.python), *program.arguments, "--run-dir", str(metrics.parent)),
         ]
-        env = os.environ | {
-            "OMP_NUM_THREADS": "1",
-            "MKL_NUM_THREADS": "1",
-            "GLOO_SOCKET_IFNAME": "lo0" if MACOS else "lo",
-        }
+        env = environment(program.python)
+        deadline = time.monotonic() + limit
         with subprocess.Popen(command, env=env, stdout=log, stderr=log) as launcher:
-            timer = threading.Timer(limit, os.kill, (launcher.pid, signal.SIGTERM))
-            timer.start()
             try:
-                # Its usage covers the workers that it has waited for.
-                _, status, usage = os.wait4(launcher.pid, 0)
-                late = timer.finished.is_set()
+                while launcher.poll() is None:
+                    if time.monotonic() > deadline:
+                        raise Failed(f"`{name}` did not finish within {limit:g} s")
+                    watch(metrics)
+                    time.sleep(POLL_SECONDS)
             finally:
-                timer.cancel()
-        if late:
-            raise Failed(f"`{' '.join(program)}` did not finish within {limit:g} s")
-        if status:
+                launcher.terminate()  # torchrun passes it on to the ranks
+                launcher.wait()
+        if launcher.returncode:
             log.seek(0)
-            raise Failed(f"`{' '.join(program)}` failed:\n{log.read().decode(errors='replace')}")
-        steps = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+            raise Failed(f"`{name}` failed:\n{log.read().decode(errors='replace')}")
+        steps = [json.loads(line) for line in metrics.read_text().splitlines()]
+        peaks = [int(peak_file(Path(scratch), rank).read_text()) for rank in range(program.ranks)]
     return Measurement(
-        losses=[step["loss"] for step in steps],
-        step_seconds=statistics.median(step["step_seconds"] for step in steps[WARM_UP_STEPS:]),
-        peak_bytes=usage.ru_maxrss * (1 if MACOS else 1024),
+        losses=[math.nan if step["loss"] is None else step["loss"] for step in steps],
+        seconds=[step["step_seconds"] for step in steps],
+        rank_peaks=peaks,
     )
+
+
+def environment(python: Path) -> dict[str, str]:
+    """One thread, loopback, and what DeepSpeed needs to build its extensions beside `python`."""
+
+    def prepend(name: str, folder: Path) -> str:
+        return os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+
+    return os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "MKL_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONPATH": prepend("PYTHONPATH", ROOT),
+        "PATH": prepend("PATH", python.parent),
+        "DS_ACCELERATOR": "cpu",
+        "TORCH_EXTENSIONS_DIR": str(python.parent.parent / "torch_extensions"),
+    }
 
 
 def check_losses(ours: Sequence[float], theirs: Sequence[float]) -> None:
@@ -77,16 +117,3 @@ def check_losses(ours: Sequence[float], theirs: Sequence[float]) -> None:
         math.isclose(a, b, rel_tol=LOSS_TOLERANCE) for a, b in zip(ours, theirs, strict=True)
     ):
         raise Failed(f"the losses differ:\n  ours {ours}\n  peer {theirs}")
-
-
-def call_apart(function: str, *args: object) -> None:
-    """Import and call `module:function` in a process of its own.
-
-    A child's peak resident size starts from its parent's, so the one that measures must stay small.
-    """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(_call, function, *args).result()
-
-
-def _call(function: str, *args: object) -> None:
-    pkgutil.resolve_name(function)(*args)

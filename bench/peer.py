@@ -18,7 +18,7 @@ from bench.table import PEERS, WORKLOADS, Workload
 
 
 class Trainer(Protocol):
-    def __init__(self, model_folder: Path) -> None: ...
+    def __init__(self, model_folder: Path, workload: Workload) -> None: ...
 
     def step(self, micro_batches: Sequence[Tensor]) -> float:
         """Update the model once and return the mean loss.
@@ -28,7 +28,7 @@ class Trainer(Protocol):
 
 
 def train(peer: str, workload: Workload, folder: Path, steps: int) -> list[dict[str, float]]:
-    trainer: Trainer = pkgutil.resolve_name(PEERS[peer].trainer)(folder / "model")
+    trainer: Trainer = pkgutil.resolve_name(PEERS[peer].trainer)(folder / "model", workload)
     tokens = torch.from_numpy(np.fromfile(folder / "tokens.bin", np.uint16).astype(np.int64))
     samples = tokens.unfold(0, workload.sequence + 1, workload.sequence)
     metrics = []

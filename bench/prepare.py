@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,17 +10,24 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.utils import logging
 
 from bench import table
+from bench.measure import Program
 from bench.table import Workload
+from shardwright.compiler import compile_program
+from shardwright.compiler.driver import CompiledProgram
 
 
 def write_inputs(folder: Path, workload: Workload, steps: int) -> None:
-    """Save a model to `folder/model`, and to `folder/tokens.bin` one batch for `steps` steps."""
+    write_model(folder, workload)
+    write_tokens(folder, workload, steps)
+
+
+def write_model(folder: Path, workload: Workload) -> None:
     config = LlamaConfig(
-        vocab_size=table.VOCABULARY,
+        vocab_size=workload.vocabulary,
         hidden_size=workload.hidden,
         intermediate_size=workload.feed_forward,
         num_hidden_layers=workload.layers,
-        num_attention_heads=workload.hidden // table.HEAD_SIZE,
+        num_attention_heads=workload.hidden // workload.head_size,
         num_key_value_heads=table.KEY_VALUE_HEADS,
         tie_word_embeddings=False,
         use_cache=False,
@@ -28,18 +36,20 @@ def write_inputs(folder: Path, workload: Workload, steps: int) -> None:
     logging.disable_progress_bar()
     LlamaForCausalLM(config).save_pretrained(folder / "model")
 
+
+def write_tokens(folder: Path, workload: Workload, steps: int) -> None:
+    """One random batch, repeated for `steps` steps."""
     length = workload.global_batch * workload.sequence
-    batch = np.random.default_rng(0).integers(table.VOCABULARY, size=length, dtype=np.uint16)
+    batch = np.random.default_rng(0).integers(workload.vocabulary, size=length, dtype=np.uint16)
     np.resize(batch, steps * length + 1).tofile(folder / "tokens.bin")
 
 
 def compile_ours(
-    folder: Path, workload: Workload, steps: int, overrides: Sequence[str], out: Path
-) -> None:
-    from shardwright.compiler import compile_program
-
+    folder: Path, workload: Workload, steps: int, overrides: Sequence[str], *, fresh: bool = False
+) -> CompiledProgram:
+    """Compile to `folder/program`: the saved model, or the shipped Llama with `fresh` weights."""
     conf = {
-        "model": {"hf": str(folder / "model")},
+        "model": _shipped_llama(workload) if fresh else {"hf": str(folder / "model")},
         "data": {"path": str(folder / "tokens.bin"), "shuffle": False},
         "train": {
             "steps": steps,
@@ -49,6 +59,26 @@ def compile_ours(
             "grad_clip": table.GRADIENT_CLIP,
         },
         "optimizer": {"name": "adamw", "lr": table.LEARNING_RATE, "betas": list(table.BETAS)},
-        "out": str(out),
+        "cluster": {"device": "cpu"},
+        "out": str(folder / "program"),
     }
-    compile_program(conf, overrides)
+    if any(override.endswith("=nvme") for override in overrides):
+        conf["memory"] = {"offload": {"path": str(folder / "offload")}}
+    return compile_program(conf, overrides)
+
+
+def launch_of(compiled: CompiledProgram) -> Program:
+    arguments = [str(compiled.out / "train.py"), "--device", "cpu"]
+    return Program(arguments, ranks=compiled.manifest["world_size"])
+
+
+def _shipped_llama(workload: Workload) -> dict[str, Any]:
+    sizes = {
+        "vocab": workload.vocabulary,
+        "layers": workload.layers,
+        "hidden": workload.hidden,
+        "heads": workload.hidden // workload.head_size,
+        "kv_heads": table.KEY_VALUE_HEADS,
+        "ffn": workload.feed_forward,
+    }
+    return {"spec": "llama", "args": sizes}

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import bench.pytorch  # noqa: F401 (imported once here, not in every rank)
 from bench import table
-from bench.__main__ import summarize
+from bench.__main__ import set_up_peers, summarize
 from bench.measure import Failed, Measurement, check_losses
 from bench.peer import train
 from bench.prepare import write_inputs
@@ -15,6 +15,7 @@ from tests.support.ranks import run_ranks
 
 TINY = table.WORKLOADS["tiny"]
 STEPS = 3
+PYTORCH_PEERS = [name for name, peer in table.PEERS.items() if "bench.pytorch:" in peer.trainer]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def plain_losses(folder):
     return losses
 
 
-@pytest.mark.parametrize("peer", table.PEERS)
+@pytest.mark.parametrize("peer", PYTORCH_PEERS)
 def test_a_peer_trains_as_one_process_does(peer, folder, plain_losses):
     def rank():
         dist.init_process_group("gloo")
@@ -63,8 +64,17 @@ def test_other_losses_void_a_comparison(theirs):
 
 
 def test_ratios_are_taken_within_a_round():
+    def measured(seconds, *gigabytes):
+        return Measurement([], [99] * table.WARM_UP_STEPS + [seconds], [n * 1e9 for n in gigabytes])
+
     rounds = [
-        {"ours": Measurement([], ours, 10**9), "peer": Measurement([], peer, 2 * 10**9)}
+        {"ours": measured(ours, 1, 0.5), "ddp": measured(peer, 1, 2)}
         for ours, peer in [(1, 3), (2, 2), (4, 8)]
     ]
-    assert summarize(rounds) == ["2.000", "3.000", "2.00x", "1.00-3.00", "1.00", "2.00"]
+    cells = ["2.000", "3.000", "2.00x", "1.00-3.00", "1.00", "2.00", "0.50"]
+    assert summarize(rounds, "ddp") == cells
+
+
+def test_a_missing_interpreter_is_named(tmp_path):
+    with pytest.raises(Failed, match="nowhere cannot run the peers"):
+        set_up_peers(tmp_path / "nowhere", ["ddp"])

@@ -1,0 +1,38 @@
+"""What the benchmarks' command lines share."""
+
+import argparse
+import os
+import platform
+import sys
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:.2f}"
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*columns, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*row)
+    Console(width=120).print(table)
+
+
+def print_machine() -> None:
+    machine = f"{os.cpu_count()} {platform.machine()} cores"
+    print(f"torch {version('torch')}, one thread for each rank, gloo, {machine}.")
