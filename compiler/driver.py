@@ -13,13 +13,12 @@ from shardwright.backends.runtime.errors import UsageError
 from shardwright.backends.runtime.optimizer import parameter_rules
 from shardwright.compiler.config import Config, LoadedConfig
 from shardwright.compiler.data import PreparedData, prepare_data
-from shardwright.compiler.dsl.writer import format_strategy
 from shardwright.compiler.imports import check_operators, load_imports
 from shardwright.compiler.lowering import Lowered, lower
 from shardwright.compiler.manifest import describe_program
 from shardwright.compiler.models import Model, load_model
 from shardwright.compiler.output import check_output, write_output
-from shardwright.compiler.strategy import effective_config, idle_keys, resolve_strategy
+from shardwright.compiler.strategy import effective_config, record_strategy, resolve_strategy
 from shardwright.compiler.task import vocabulary, with_loss
 from shardwright.compiler.trace import trace
 from shardwright.ir.diagnostics import UserError
@@ -66,8 +65,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
             "layout.json": _json(layout),
             "settings.json": _json(settings),
             "manifest.json": _json(manifest),
-            "config.yaml": loaded.to_yaml(without=idle_keys(loaded.config, strategy)),
-            "strategy.sw": format_strategy(lowered.strategy, model.module, asked=strategy),
+            **record_strategy(loaded, model.module, asked=strategy, settled=lowered.strategy),
         }
         write_output(out, files, force=force)
     return CompiledProgram(out, config, model, data, lowered, manifest)

@@ -1,7 +1,6 @@
 """Whether this machine has the devices and the memory for a check, from the IR alone."""
 
 import math
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,13 +8,13 @@ import torch
 
 from shardwright.backends.runtime.optimizer import moment_kinds
 from shardwright.compiler.check.plan import Plan
+from shardwright.compiler.machine import host_memory
 from shardwright.ir.diagnostics import Location, UserError
 from shardwright.ir.graph import Graph
 from shardwright.ir.program import Run, Stage
 
 PROCESS_BYTES = 200e6
 """What Python and torch take in each process."""
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _FIX = (
     "check a smaller config in the same layout, with fewer or narrower layers or a shorter "
     "train.seq_len: it compiles to the same code"
@@ -55,14 +54,11 @@ def require_memory(plan: Plan, device: str) -> None:
 
 
 def available_memory() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [host_memory()]
     with suppress(OSError):
         for line in Path("/proc/meminfo").read_text().splitlines():
             if line.startswith("MemAvailable:"):
                 limits.append(int(line.split()[1]) * 1024)
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
     return min(limits)
 
 

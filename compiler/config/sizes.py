@@ -3,16 +3,17 @@
 import re
 from decimal import Decimal
 
+from rich import filesize
+
 SMALLEST_BARE = 10_000
 """Below this, a number without a unit was surely meant to have one."""
 
-_PREFIXES = "KMGTP"
 _UNITS = {
     "": 1,
     "b": 1,
     **{
-        prefix.lower() + suffix: base**power
-        for power, prefix in enumerate(_PREFIXES, 1)
+        prefix + suffix: base**power
+        for power, prefix in enumerate("kmgtp", 1)
         for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
     },
 }
@@ -38,17 +39,14 @@ def parse_size(size: str | int) -> int:
         raise SizeError("in a known unit", "use KB, MB, GB or TB, or else KiB, MiB, GiB or TiB")
     nbytes = Decimal(number) * _UNITS[unit.lower()]
     if not unit and 0 < nbytes < SMALLEST_BARE:
-        raise SizeError("a size with a unit", f"a bare number is bytes; did you mean {number}GiB?")
+        raise SizeError(
+            "a size with a unit", f"a bare number is bytes; add a unit, as in {number}GiB"
+        )
     if nbytes < 1:
         raise SizeError("at least one byte", "write null for no value")
     return int(nbytes)
 
 
 def format_size(nbytes: float) -> str:
-    """Three digits and a decimal unit, such as `75.2 GB`."""
-    amount, prefix = float(f"{nbytes:.3g}"), ""
-    for larger in _PREFIXES:
-        if abs(amount) < 1000:
-            break
-        amount, prefix = amount / 1000, larger
-    return f"{amount:g} {prefix}B"
+    """In decimal units, such as `75.2 GB`."""
+    return filesize.decimal(round(nbytes))

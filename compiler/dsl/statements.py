@@ -48,6 +48,8 @@ class Statements:
     cuts: list[Pattern] = field(default_factory=list)
     recompute: list[Recompute] = field(default_factory=list)
     shards: list[Shard] = field(default_factory=list)
+    standalone: bool = False
+    """The file takes the place of the model's own strategy."""
 
 
 def read_statements(source: Source, tree: Node) -> Statements | None:
@@ -121,6 +123,9 @@ class _Reader:
     def _offload(self, node: Node, what: Token, target: Token) -> None:
         key = f"memory.offload.{self._word(what, _OFFLOADS, 'something to offload')}"
         self._set(key, self._word(target, _choices(key), "a place to offload to"), node)
+
+    def _standalone(self, node: Node) -> None:
+        self.statements.standalone = True
 
     def _set(self, key: str, value: Any, node: Node | Token) -> None:
         self.statements.settings.append(Setting(key, value, self.source.locate(node)))

@@ -15,21 +15,18 @@ _SPLIT_STATEMENTS: dict[SplitKind, str] = {
 }
 
 
-def format_strategy(strategy: Strategy, module: nn.Module, asked: Strategy | None = None) -> str:
-    """A strategy block that resolves to `strategy` again, for the same model and config.
-
-    `asked` is the strategy before the compiler filled it in.
-    """
+def format_strategy(strategy: Strategy, module: nn.Module, *, standalone: bool = False) -> str:
+    """A strategy block that resolves to `strategy` again, for the same model and config."""
     tree = ModuleTree(module)
     lines = [
+        *(["standalone"] if standalone else []),
         "mesh " + ", ".join(f"{axis}={size}" for axis, size in strategy.mesh.axes),
         *_tensor(strategy, tree),
         *_pipeline(strategy, tree),
         *_zero(strategy, tree),
         *_recompute(strategy, tree),
     ]
-    # A loss that the compiler left whole of its own accord will be left whole again.
-    if strategy.loss_chunk or strategy.loss_chunk == (asked or strategy).loss_chunk == 0:
+    if strategy.loss_chunk is not None:
         lines.append(f"chunk loss by {strategy.loss_chunk}")
     tiers = asdict(strategy.offload)
     lines += [f"offload {what} to {tier}" for what, tier in tiers.items() if tier != "none"]

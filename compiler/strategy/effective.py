@@ -3,8 +3,12 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from shardwright.compiler.config import Config
+from torch import nn
+
+from shardwright.compiler.config import Config, LoadedConfig
 from shardwright.compiler.config.keys import value_of
+from shardwright.compiler.dsl.writer import format_strategy
+from shardwright.compiler.strategy.files import model_statements
 from shardwright.ir.strategy import Strategy
 
 
@@ -39,7 +43,23 @@ def effective_config(config: Config, strategy: Strategy) -> Config:
     )
 
 
-def idle_keys(config: Config, strategy: Strategy) -> list[str]:
-    """The keys that were set and then switched off. In a file, they would be errors."""
-    used = {"parallel.zero_group": strategy.zero_group, "parallel.keep_whole": strategy.keep_whole}
-    return [key for key in used if used[key] is None and value_of(config, key) is not None]
+def record_strategy(
+    loaded: LoadedConfig, module: nn.Module, *, asked: Strategy, settled: Strategy
+) -> dict[str, str]:
+    """config.yaml and strategy.sw, which together ask for `settled` again."""
+    config = loaded.config
+    if asked.loss_chunk is None and not settled.loss_chunk:
+        settled = replace(settled, loss_chunk=None)  # Left open, it will be left whole again.
+    if asked.recompute == "full":  # Spelled out as modules, these would contradict the config.
+        settled = replace(settled, recompute="full")
+    if asked.selective == "full":
+        settled = replace(settled, selective="full")
+    # The command line may have switched these off. In a file, they would then be errors.
+    used = {"parallel.zero_group": asked.zero_group, "parallel.keep_whole": asked.keep_whole}
+    idle = [key for key in used if used[key] is None and value_of(config, key) is not None]
+    # It may also have overruled the model's own block, which must not have its say again.
+    standalone = model_statements(config) is not None
+    return {
+        "config.yaml": loaded.to_yaml(without=idle),
+        "strategy.sw": format_strategy(settled, module, standalone=standalone),
+    }

@@ -1,16 +1,14 @@
-"""Reads the strategy files, and puts the `Strategy` together."""
+"""Puts the `Strategy` together."""
 
 from dataclasses import asdict
-from pathlib import Path
 
 from torch import nn
 
 from shardwright.backends.runtime.optimizer import moment_kinds
-from shardwright.compiler.config import Config, LoadedConfig
+from shardwright.compiler.config import LoadedConfig
 from shardwright.compiler.dsl.patterns import ModuleTree
-from shardwright.compiler.dsl.statements import Statements, read_statements
-from shardwright.compiler.dsl.syntax import find_model, parse_file
 from shardwright.compiler.machine import planned_device
+from shardwright.compiler.strategy.files import read_files
 from shardwright.compiler.strategy.memory import (
     resolve_budget,
     resolve_host_budget,
@@ -22,14 +20,13 @@ from shardwright.compiler.strategy.recompute import recompute_settings, resolve_
 from shardwright.compiler.strategy.settings import Settings
 from shardwright.compiler.strategy.tensor import resolve_sequence, resolve_splits
 from shardwright.compiler.strategy.zero import resolve_zero, sort_shards
-from shardwright.ir.diagnostics import UserError
 from shardwright.ir.strategy import Strategy
 
 
 def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
     """All that the user asked for. The command line wins; files must agree with each other."""
     config, tree = loaded.config, ModuleTree(module)
-    files = _read_files(config)
+    files = read_files(config)
     whole_shards, partial_shards = sort_shards(files, tree)
     settings = Settings(
         loaded,
@@ -78,22 +75,3 @@ def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
         devices_per_node=config.cluster.devices_per_node,
         origins={(what, path): at for what in places for path, at in places[what].items()},
     )
-
-
-def _read_files(config: Config) -> list[Statements]:
-    paths = {}
-    if config.model.spec:
-        paths[find_model(config.model.spec)] = "model.spec"
-    if config.strategy:
-        paths[Path(config.strategy)] = "strategy"
-    files = []
-    for path, key in paths.items():
-        if statements := read_statements(*parse_file(path, key)):
-            files.append(statements)
-        elif key == "strategy":
-            raise UserError(
-                f"{path.name} has no strategy block",
-                key=key,
-                help="put its statements inside `strategy { ... }`",
-            )
-    return files

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from shardwright.compiler.config import load_configs, support
+from shardwright.compiler.config import load_configs
 from shardwright.compiler.dsl import build_model
 from shardwright.compiler.dsl.writer import format_strategy
 from shardwright.compiler.strategy import resolve_strategy
@@ -63,6 +63,11 @@ def test_files_may_repeat_each_other():
     assert resolve_example(statements=statements, yaml="parallel: {zero: 2}") == EXAMPLE_STRATEGY
 
 
+def test_a_standalone_file_takes_the_place_of_the_models_block():
+    strategy = resolve_example(statements="standalone; mesh dp=3")
+    assert strategy == Strategy(mesh=Mesh.of(dp=3), cuts=())
+
+
 def test_two_files_must_list_the_same_modules():
     with pytest.raises(UserError, match="disagree on what to recompute") as raised:
         resolve_example(statements="recompute blocks.0")
@@ -80,6 +85,8 @@ def test_two_files_must_list_the_same_modules():
         ("parallel.zero=0", {"zero": 0}),
         ("memory.recompute=none", {"recompute": ()}),
         ("memory.recompute=full", {"recompute": "full"}),
+        ("memory.recompute=selective", {"recompute": (), "selective": "full"}),
+        ("memory.offload.optimizer=none", {"offload": Offload()}),
     ],
 )
 def test_the_command_line_wins(override, changes):
@@ -192,10 +199,21 @@ def models_with_strategies(draw):
     schedules = ["1f1b", "gpipe", "zero_bubble"] if chunks == 1 else ["zbv"]
     stages, tp = (len(cuts) + 1) // chunks, draw(st.integers(1, 3))
     kinds = st.sampled_from(["column", "row", "none"])
-    recomputed = draw(st.sets(st.sampled_from(paths)))
+    modules = st.sets(st.sampled_from(paths)).map(lambda some: tuple(p for p in paths if p in some))
+    recompute, selective = (draw(modules | st.just("full")) for _ in range(2))
+    dp, zero = draw(st.integers(1, 4)), draw(st.integers(0, 3))
+    zero_stages = draw(st.dictionaries(st.sampled_from(paths), st.integers(0, 3), max_size=4))
+    highest = max([zero, *zero_stages.values()])
+    counts = st.none() | st.integers(0, 10**6)
     return model, Strategy(
-        mesh=Mesh.of(dp=draw(st.integers(1, 3)), tp=tp, pp=stages),
-        zero=draw(st.integers(0, 3)),
+        mesh=Mesh.of(dp=dp, tp=tp, pp=stages),
+        zero=zero,
+        zero_stages=zero_stages,
+        zero_group=draw(st.sampled_from([None, 1, 2])) if dp == 4 and highest else None,
+        keep_whole=draw(counts) if highest >= 2 else None,
+        prefetch=draw(st.integers(0, 2)),
+        offload=Offload(*(draw(st.sampled_from(["none", "cpu"])) for _ in range(3))),
+        loss_chunk=draw(counts),
         schedule=draw(st.sampled_from([*schedules, "interleaved"])),
         chunks=chunks,
         micro_batches=stages,
@@ -203,12 +221,12 @@ def models_with_strategies(draw):
         attention=draw(st.sampled_from(["fused", "math"])),
         splits=draw(st.dictionaries(st.sampled_from(linears), kinds)) if tp > 1 else {},
         cuts=tuple(cuts),
-        recompute=draw(st.sampled_from([tuple(p for p in paths if p in recomputed), "full"])),
+        recompute=recompute,
+        selective=() if recompute == "full" else selective,
     )
 
 
-def test_formatted_strategies_resolve_to_themselves(monkeypatch):
-    monkeypatch.setattr(support, "WORKING_VALUES", {})  # every statement, also those refused today
+def test_formatted_strategies_resolve_to_themselves():
     Path("plan.sw").touch()
     (loaded,) = load_configs({"model": {"module": {"_target_": "nets.Net"}}, "strategy": "plan.sw"})
 
