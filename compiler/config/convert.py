@@ -22,6 +22,15 @@ _NOUNS = {
     dict: "a mapping",
     list: "a list",
 }
+# Words whose nearest spelling would be the wrong choice, or none.
+_SYNONYMS = {
+    "gpu": "cuda",
+    "host": "cpu",
+    "disk": "nvme",
+    "float32": "fp32",
+    "float16": "fp16",
+    "half": "fp16",
+}
 _BOUNDS = {
     "at_least": operator.ge,
     "above": operator.gt,
@@ -93,6 +102,8 @@ def _section(node: Node, section: Any, key: str) -> Any:
         elif key in SECTIONS:
             first = next(iter(field_types(section)))
             help = f"write `{key}: {{{first}: ...}}`, or choose a file under `defaults:`"
+        else:
+            help = f"give it keys, such as `{join(key, next(iter(field_types(section))))}`"
         raise node.error(f"`{key}` must be a mapping, not {_found(node)}", key, help=help)
     hints = field_types(section)
     for name, child in node.children():
@@ -115,7 +126,9 @@ def _choice(node: Node, choices: tuple[Any, ...], key: str) -> Any:
     value = _scalar(node, type(choices[0]))
     if value not in choices:
         working = WORKING_VALUES.get(key, choices)
-        match = nearest(spell(node.plain()).lower(), map(str, working))
+        word = spell(node.plain()).lower()
+        match = _SYNONYMS[word] if _SYNONYMS.get(word) in working else None
+        match = match or nearest(word, map(str, working))
         help = f"did you mean `{match}`?" if match else None
         raise node.error(f"`{key}` must be {either(working)}, not {_found(node)}", key, help=help)
     refuse_unsupported(key, value, node.origin.at)
