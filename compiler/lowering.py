@@ -10,6 +10,7 @@ from shardwright.ir.strategy import DTYPES, Strategy
 from shardwright.passes.backward import Backward
 from shardwright.passes.base import History
 from shardwright.passes.canonicalize import Canonicalize
+from shardwright.passes.chunk_loss import ChunkLoss
 from shardwright.passes.fold import Fold
 from shardwright.passes.overlap import Overlap
 from shardwright.passes.pipeline import Pipeline, cut_points
@@ -60,9 +61,14 @@ def lower(traced: Graph, strategy: Strategy) -> Lowered:
         Pipeline(cuts=cuts, origins=origins("cut")),
         Backward(),
         Recompute(
-            modules=strategy.recompute, gathers=strategy.sequence, origins=origins("recompute")
+            modules=strategy.recompute,
+            selective=strategy.selective,
+            device=strategy.device,
+            gathers=strategy.sequence,
+            origins=origins("recompute"),
         ),
-        *([SplitBackward()] if splits_backward(order) else []),
+        *([ChunkLoss(positions=strategy.loss_chunk)] if strategy.loss_chunk else []),
+        *([SplitBackward(gathers=strategy.sequence)] if splits_backward(order) else []),
         Schedule(kind=strategy.schedule, micro_batches=strategy.micro_batches),
         Zero(stage=strategy.zero),
         Overlap(),

@@ -7,11 +7,16 @@ from typing import Literal
 from shardwright.ir import paths
 from shardwright.ir.builder import Builder, prune, substitute
 from shardwright.ir.diagnostics import Location, UserError
-from shardwright.ir.graph import Block, Call, Graph, Op, Phase, Region, Value
+from shardwright.ir.graph import Block, Graph, Op, Phase, Region, Value
 from shardwright.ir.operators import LEAVES, may_alias
-from shardwright.ir.types import COPY
+from shardwright.ir.strategy import DeviceKind
+from shardwright.ir.types import COPY, Placement
 from shardwright.passes.base import Pass
+from shardwright.passes.selective import worth_repeating
 from shardwright.passes.variants import specialize
+
+Modules = tuple[str, ...] | Literal["full"]
+"""Module paths, or every layer."""
 
 
 @dataclass(frozen=True)
@@ -19,59 +24,72 @@ class Recompute(Pass[Graph, Graph]):
     name = "recompute"
     requires = frozenset({"backward"})
     precedes = frozenset({"schedule"})
-    modules: tuple[str, ...] | Literal["full"] = ()
+    modules: Modules = ()
+    """All of their operators are repeated."""
+    selective: Modules = ()
+    """Only their cheap or large values are dropped. `modules` wins where both name one."""
+    device: DeviceKind = "cpu"
+    """Its attention kernels decide which values are large."""
     gathers: bool = False
     """Of each input that is gathered for a split operator, keep only this rank's slice."""
     origins: Mapping[str, Location] = field(default_factory=dict)
 
     def apply(self, graph: Graph) -> Graph:
-        if self.modules:
-            graph = self._recompute(graph)
-        if self.gathers:
-            graph = specialize(graph, [None] * len(graph.calls), lambda block, _: _regather(block))
-        return graph
+        if not (self.modules or self.selective or self.gathers):
+            return graph
+        chosen = zip(*(self._find(graph, m) for m in (self.modules, self.selective)), strict=True)
+        return specialize(graph, chosen, self._recompute)
 
-    def _recompute(self, graph: Graph) -> Graph:
+    def _find(self, graph: Graph, modules: Modules) -> list[frozenset[str]]:
+        """For each call, which of these modules its block has, by their names there."""
         has_layers = any(call.layer for call in graph.calls)
-        chosen = [self._modules_in(graph, call, has_layers) for call in graph.calls]
-        if not any(chosen):
+        inside = {
+            name: frozenset(op.origin.module for op in block.forward.ops)
+            for name, block in graph.blocks.items()
+        }
+        if modules == "full":
+            return [
+                inside[call.block] if call.layer or not has_layers else frozenset()
+                for call in graph.calls
+            ]
+        named = set(modules)
+        found = [
+            frozenset(
+                module
+                for module in inside[call.block]
+                if named and named.intersection(paths.prefixes(paths.absolute(module, call.module)))
+            )
+            for call in graph.calls
+        ]
+        if modules and not any(found):
             raise UserError(
-                f"there is nothing to recompute in `{self.modules[0]}`",
-                at=self.origins.get(self.modules[0]),
+                f"there is nothing to recompute in `{modules[0]}`",
+                at=self.origins.get(modules[0]),
                 note="the forward runs no operator in it",
                 help="name a module that the model calls",
             )
-        return specialize(graph, chosen, _recompute_modules)
+        return found
 
-    def _modules_in(self, graph: Graph, call: Call, has_layers: bool) -> frozenset[str]:
-        """The modules of a call, by their names in its block, whose operators are recomputed."""
-        inside = {op.origin.module for op in graph.block_of(call).forward.ops}
-        if self.modules == "full":
-            return frozenset(inside if call.layer or not has_layers else ())
-        named = set(self.modules)
-        return frozenset(
-            module
-            for module in inside
-            if named.intersection(paths.prefixes(paths.absolute(module, call.module)))
-        )
+    def _recompute(self, block: Block, chosen: tuple[frozenset[str], ...]) -> Block:
+        ops = block.forward.ops
+        whole, candidates = ({op for op in ops if op.origin.module in names} for names in chosen)
+        dropped = whole | (gathers_in(ops, {COPY}) if self.gathers else set())
+        candidates -= dropped
+        cheap = worth_repeating(block, candidates, dropped, self.device) if candidates else set()
+        suffix = "_recomputed" if whole else "_selective" if cheap else ""
+        return replace(rematerialize(block, dropped | cheap), name=block.name + suffix)
 
 
-def _recompute_modules(block: Block, modules: frozenset[str]) -> Block:
-    if not modules:
-        return block
-    dropped = {op for op in block.forward.ops if op.origin.module in modules}
-    return replace(rematerialize(block, dropped), name=f"{block.name}_recomputed")
-
-
-def _regather(block: Block) -> Block:
+def gathers_in(ops: Iterable[Op], placements: Collection[Placement]) -> set[Op]:
+    """The all-gathers that give one of these placements, with the views of what they gather."""
     gathered: set[Value] = set()
-    dropped = set()
-    for op in block.forward.ops:
-        is_gather = op.kind == "all_gather" and op.result.type.placement(op.args[1]) is COPY
+    found = set()
+    for op in ops:
+        is_gather = op.kind == "all_gather" and op.result.type.placement(op.args[1]) in placements
         if is_gather or (may_alias(op) and not gathered.isdisjoint(op.operands)):
-            dropped.add(op)
+            found.add(op)
             gathered.update(op.results)
-    return rematerialize(block, dropped)
+    return found
 
 
 def rematerialize(block: Block, dropped: Collection[Op]) -> Block:

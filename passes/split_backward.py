@@ -4,11 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from shardwright.ir import operators
+from shardwright.ir.chunks import loop_in
 from shardwright.ir.graph import Block, Graph, Op, Region, Value
+from shardwright.ir.types import COPY, REPLICATE
 from shardwright.passes import dataflow
 from shardwright.passes.base import Pass
 from shardwright.passes.costs import matmul_flops
-from shardwright.passes.recompute import rematerialize
+from shardwright.passes.recompute import gathers_in, rematerialize
 from shardwright.passes.variants import specialize
 
 _WEIGHT_PRODUCTS = frozenset(
@@ -21,19 +23,24 @@ class SplitBackward(Pass[Graph, Graph]):
     """The new phase has every accumulation, with the products of activations that lead up to it.
 
     All else stays in the backward: collectives, and cheap reductions such as a bias's sum, whose
-    result is far smaller than what it is made from.
+    result is far smaller than what it is made from. A block that loops over chunks of its logits
+    is not split, since it would have to make them a third time.
     """
 
     name = "split-backward"
     requires = frozenset({"backward", "recompute"})
     precedes = frozenset({"schedule"})
+    gathers: bool = False
+    """Keep only this rank's slice of what is gathered for a product, and gather it again."""
 
     def apply(self, graph: Graph) -> Graph:
-        return specialize(graph, [None] * len(graph.calls), lambda block, _: _split(block))
+        return specialize(graph, [self.gathers] * len(graph.calls), _split)
 
 
-def _split(block: Block) -> Block:
+def _split(block: Block, gathers: bool) -> Block:
     backward = block.phases["backward"]
+    if loop_in(backward):
+        return replace(block, phases={**block.phases, "weight_grad": Region()})
     static = dataflow.static_values(Region(ops=tuple(block.ops())))
     late = _deferred(backward, static)
     phases = {
@@ -41,7 +48,8 @@ def _split(block: Block) -> Block:
         "backward": replace(backward, ops=tuple(op for op in backward.ops if op not in late)),
         "weight_grad": Region(ops=tuple(op for op in backward.ops if op in late)),
     }
-    return rematerialize(Block(block.name, phases), _views_of_weights(block))
+    regathered = gathers_in(backward.ops, {COPY, REPLICATE}) if gathers else set()
+    return rematerialize(Block(block.name, phases), _views_of_weights(block) | regathered)
 
 
 def _deferred(backward: Region, static: Collection[Value]) -> set[Op]:

@@ -5,10 +5,13 @@ from typing import Any
 
 from shardwright.backends.pytorch import source
 from shardwright.backends.pytorch.source import ATOM, Expr, call, literal
-from shardwright.ir import aten
+from shardwright.ir import aten, operators
 from shardwright.ir.autocast import HALF
 from shardwright.ir.graph import DEVICE, Op, Value
 from shardwright.ir.types import Shard
+
+CHUNK = "chunk"
+"""The variable that holds the slice of a loop over chunks."""
 
 Spelling = Callable[..., Expr]
 """Takes the operator, then its arguments with each value as an expression."""
@@ -89,6 +92,16 @@ def _subscript(op: Op, x: Expr, dim: int, index: str) -> Expr:
 def _slice(op: Op, x: Expr, dim: int, start: int, end: int, step: int) -> Expr:
     bounds = f"{start or ''}:{'' if end >= op.args[0].shape[dim] else end}"
     return _subscript(op, x, dim, bounds if step == 1 else f"{bounds}:{step}")
+
+
+def chunk_of(x: Expr, dim: int) -> Expr:
+    """The part of a whole tensor that belongs to the current turn of a loop over chunks."""
+    return Expr(f"{x.at(ATOM)}[{':, ' * dim}{CHUNK}]")
+
+
+def _chunk(op: Op, x: Expr, dim: int, size: int) -> Expr:
+    part = chunk_of(x, dim)
+    return Expr(f"{part.text}.contiguous()") if operators.copies_chunk(op) else part
 
 
 def _linear(op: Op, x: Expr, weight: Expr, bias: Expr | None, transposed: bool = False) -> Expr:
@@ -205,6 +218,7 @@ SPELLINGS: dict[str, Spelling] = {
     "view_as_complex": lambda op, x: call("torch.complex", Expr(f"*{x.at(ATOM)}.unbind(-1)")),
     "_softmax_backward_data": function("aten._softmax_backward_data"),
     "slice": _slice,
+    "chunk": _chunk,
     "select": lambda op, x, dim, index: _subscript(op, x, dim, str(index)),
     "einsum": lambda op, equation, operands, **_: call("torch.einsum", equation, *operands),
     "linear": _linear,

@@ -7,16 +7,19 @@ from itertools import count
 from shardwright.backends.pytorch.expressions import expression
 from shardwright.backends.pytorch.source import Expr, identifier
 from shardwright.ir import aten, operators, paths
+from shardwright.ir.chunks import loop_in
 from shardwright.ir.graph import Op, Region, Value
 
 _LONGEST_INLINED = 64
 _LONGEST_NAME = 18
-_VIEWS = frozenset({"reshape", "transpose", "permute", "unsqueeze", "expand", "slice", "select"})
+_VIEWS = frozenset(
+    {"reshape", "transpose", "permute", "unsqueeze", "expand", "slice", "select", "chunk"}
+)
 
 
 def stands_alone(op: Op) -> bool:
     """Whether an operator needs a statement of its own: its place matters, or it is unpacked."""
-    is_placed = op.kind in operators.COLLECTIVES or operators.is_random(op)
+    is_placed = op.kind in operators.COLLECTIVES | operators.CHUNK_TOTALS or operators.is_random(op)
     return is_placed or len(op.results) != 1 or returns_sequence(op)
 
 
@@ -35,6 +38,7 @@ def choose_inlined(region: Region, kept: Collection[Value]) -> set[Value]:
     """The values that are written out where they are used. `kept` must have a variable."""
     uses = Counter(region.used())
     users = region.users()
+    looped = loop.ops if (loop := loop_in(region)) else ()
     texts: dict[Value, Expr] = {}
     inlined: set[Value] = set()
 
@@ -51,7 +55,7 @@ def choose_inlined(region: Region, kept: Collection[Value]) -> set[Value]:
         elif uses[value] == 1 and users[value] and value not in kept:
             (user,) = users[value]
             same_line = (user.origin.file, user.origin.line) == (op.origin.file, op.origin.line)
-            minor = same_line or op.kind in _VIEWS
+            minor = (same_line or op.kind in _VIEWS) and (op in looped) == (user in looped)
             if minor and user.kind != "all_reduce" and len(texts[value].text) <= _LONGEST_INLINED:
                 inlined.add(value)
     return inlined

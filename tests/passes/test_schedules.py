@@ -173,10 +173,12 @@ def test_accumulations_move_and_collectives_stay(blocks, name, layout):
     def kinds(block, phase, wanted):
         return [op.kind for op in block.phases[phase].ops if op.kind in wanted]
 
+    # Sequence parallelism gathers again for the weights' gradients.
+    fixed = operators.COLLECTIVES - ({"all_gather"} if "sequence" in layout else set())
     for before, after in blocks(name, layout):
         for wanted, phase in (
             (operators.ACCUMULATES, "weight_grad"),
-            (operators.COLLECTIVES, "backward"),
+            (fixed, "backward"),
         ):
             assert kinds(after, phase, wanted) == kinds(before, "backward", wanted)
             other = {"backward": "weight_grad", "weight_grad": "backward"}[phase]
