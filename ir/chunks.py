@@ -1,6 +1,6 @@
 """A loop over chunks, as it stands among the operators of a region.
 
-`chunk` takes the current turn's part of a whole tensor. Whatever follows from it exists for one
+`take_chunk` gives the current turn's part of a whole tensor. What follows from it exists for one
 turn, until `join_chunks` writes it into a whole tensor or `sum_chunks` adds it to one. A region has
 at most one loop, whose operators stand together.
 """
@@ -27,7 +27,7 @@ def loop_in(region: Region) -> Loop | None:
     ops: list[Op] = []
     local: set[Value] = set()
     for op in region.ops:
-        if op.kind == "chunk" or not local.isdisjoint(op.operands):
+        if op.kind == "take_chunk" or not local.isdisjoint(op.operands):
             ops.append(op)
             local.update(() if op.kind in CHUNK_TOTALS else op.results)
     if not ops:

@@ -135,9 +135,9 @@ SIGNATURES: dict[str, Callable[..., Types]] = {
     "merge_cross_entropy": lambda stats, targets: (_float32(),),
     "merge_cross_entropy_backward": lambda dloss, stats, targets: _like(stats),
     # (x, dim, size) and (x, dim, whole length). A sum over many chunks is kept in fp32.
-    "chunk": _resized,
+    "take_chunk": _resized,
     "join_chunks": _resized,
-    "sum_chunks": lambda x: (TensorType(x.shape, torch.promote_types(x.dtype, torch.float32)),),
+    "sum_chunks": lambda x: (TensorType(x.shape, widened(x.dtype)),),
     "accumulate": lambda name, gradient: (),
     "accumulate_outer": lambda name, a, b: (),
     "accumulate_rows": lambda name, dy, ids, padding_idx, axis=None: (),
@@ -173,7 +173,7 @@ def copies_chunk(op: Op) -> bool:
     return bool(x.dtype.is_floating_point) and math.prod(x.shape[:dim]) > 1
 
 
-_ALIASING = LEAVES | FREE | {"to", "bitcast", "mask_padding", "chunk", "function"}
+_ALIASING = LEAVES | FREE | {"to", "bitcast", "mask_padding", "take_chunk", "function"}
 
 
 def may_alias(op: Op) -> bool:

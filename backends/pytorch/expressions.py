@@ -218,7 +218,7 @@ SPELLINGS: dict[str, Spelling] = {
     "view_as_complex": lambda op, x: call("torch.complex", Expr(f"*{x.at(ATOM)}.unbind(-1)")),
     "_softmax_backward_data": function("aten._softmax_backward_data"),
     "slice": _slice,
-    "chunk": _chunk,
+    "take_chunk": _chunk,
     "select": lambda op, x, dim, index: _subscript(op, x, dim, str(index)),
     "einsum": lambda op, equation, operands, **_: call("torch.einsum", equation, *operands),
     "linear": _linear,

@@ -13,7 +13,7 @@ from shardwright.ir.graph import Op, Region, Value
 _LONGEST_INLINED = 64
 _LONGEST_NAME = 18
 _VIEWS = frozenset(
-    {"reshape", "transpose", "permute", "unsqueeze", "expand", "slice", "select", "chunk"}
+    {"reshape", "transpose", "permute", "unsqueeze", "expand", "slice", "select", "take_chunk"}
 )
 
 

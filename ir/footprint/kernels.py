@@ -7,14 +7,16 @@ It leaves out the workspace inside a single kernel, and vectors with an entry fo
 import math
 from collections.abc import Callable, Mapping
 
-import torch
-
 from shardwright.ir import aten, operators
+from shardwright.ir.autocast import HALF
 from shardwright.ir.footprint import attention, composite
 from shardwright.ir.footprint.tensors import Tensor, borrowed, fresh
 from shardwright.ir.graph import Op, Value
 from shardwright.ir.strategy import DeviceKind
 from shardwright.ir.types import Shard
+
+TILE_ROWS, TILE_COLUMNS = 512, 2048
+"""As in `runtime/kernels.py`, which widens 16-bit operands a tile at a time on the CPU."""
 
 Tensors = Mapping[Value, Tensor]
 Allocated = tuple[list[Tensor], int]
@@ -83,19 +85,41 @@ def _chunk(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
 
 
 def _loss(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
-    logits, log_probs = op.args[0], op.results[1]
-    widened = 0 if logits.dtype == torch.float32 else log_probs.type.nbytes
-    return [fresh(result) for result in op.results], widened
+    return [fresh(result) for result in op.results], _widened(op.args[0])
 
 
 def _outer(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
     """Both operands are flattened to matrices."""
-    copies = sum(x.type.nbytes for x in op.operands if not tensors[x].merges(-1))
-    return [fresh(result) for result in op.results], copies
+    scratch = sum(x.type.nbytes for x in op.operands if not tensors[x].merges(-1))
+    if not op.results and device == "cpu" and op.operands[0].dtype in HALF:
+        scratch += sum(_tile(x, min(x.shape[-1], TILE_COLUMNS)) for x in op.operands)
+    return [fresh(result) for result in op.results], scratch
+
+
+def _tile(x: Value, columns: int) -> int:
+    """The bytes of so many columns of a 16-bit tensor's first rows, in fp32."""
+    return 4 * min(math.prod(x.shape[:-1]), TILE_ROWS) * columns
+
+
+def _widened(x: Value) -> int:
+    """The bytes of a tensor's fp32 copy, if it needs one."""
+    return 4 * x.type.numel if x.dtype in HALF else 0
+
+
+def _rms_norm(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    return _pointwise(op, tensors, device)[0], 2 * _widened(op.args[0])
+
+
+def _layer_norm_backward(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    dy, x = op.args[:2]
+    is_tiled = device == "cpu" and x.dtype in HALF
+    scratch = 3 * _tile(x, x.shape[-1]) + _copy_of(dy, tensors) if is_tiled else 0
+    return [fresh(result) for result in op.results], scratch
 
 
 def _rows(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
-    return [fresh(result) for result in op.results], op.operands[0].type.nbytes
+    dy = op.operands[0]
+    return [fresh(result) for result in op.results], dy.type.nbytes + _widened(dy)
 
 
 def _shard_of(op: Op, value: Value) -> Shard:
@@ -131,27 +155,26 @@ def _reduce_scatter(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
 
 
 _CONTIGUOUS = "sum mean cat stack softmax log_softmax _softmax_backward_data masked_fill cumsum"
-_LIKE_OPERAND = """
-    native_dropout rms_normalize rms_normalize_backward rotary rotary_backward zeros_like ones_like
-    full_like
-"""
+_LIKE_OPERAND = "native_dropout rotary rotary_backward zeros_like ones_like full_like"
 
 KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(operators.LEAVES, _leaf),
     **dict.fromkeys(operators.FREE, _in_place(0)),
     **dict.fromkeys(_CONTIGUOUS.split(), _contiguous),
-    **dict.fromkeys(["native_layer_norm", "native_layer_norm_backward"], _contiguous),
+    **dict.fromkeys(["rms_normalize", "rms_normalize_backward"], _rms_norm),
     **dict.fromkeys(_LIKE_OPERAND.split(), _pointwise),
     **dict.fromkeys(["matmul", "einsum"], _composite),
     **dict.fromkeys(["cross_entropy", "shard_cross_entropy"], _loss),
     **dict.fromkeys(["cross_entropy_backward", "shard_cross_entropy_backward"], _in_place(1)),
     **dict.fromkeys(["accumulate_outer", "outer_sum"], _outer),
     **dict.fromkeys(["accumulate_rows", "lookup_backward"], _rows),
+    "native_layer_norm": _contiguous,
+    "native_layer_norm_backward": _layer_norm_backward,
     "attention": attention.forward,
     "attention_backward": attention.backward,
     "to": _to,
     "bitcast": _bitcast,
-    "chunk": _chunk,
+    "take_chunk": _chunk,
     "all_gather": _all_gather,
     "reduce_scatter": _reduce_scatter,
 }

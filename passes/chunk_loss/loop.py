@@ -79,12 +79,12 @@ class _LoopBuilder:
     def _chunk(self, value: Value, shard: Shard) -> Value:
         if (value, shard) not in self.chunks:
             if _is_plain(shard):
-                part = self.body("chunk", value, shard.dim, self.size)
+                part = self.body("take_chunk", value, shard.dim, self.size)
             else:
                 whole = self.before(
                     "reshape", value, _unflattened(value, shard, shard.tiling.units)
                 )
-                part = self.body("chunk", whole, shard.dim + 1, self.size)
+                part = self.body("take_chunk", whole, shard.dim + 1, self.size)
                 part = self.body("reshape", part, _with(value.shape, shard.dim, -1))
             part.type, part.name = self._type(value, shard), _chunk_name(value)
             self.chunks[value, shard] = part
