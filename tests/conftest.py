@@ -1,5 +1,6 @@
 """Set-up for every test: one thread, and no downloads."""
 
+import gc
 import os
 
 # Ranks are forked from the test process. A thread pool does not survive a fork, and a child that
@@ -16,3 +17,7 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 collect_ignore = ["cuda_dry", "pretrained"]
 
 pytest_plugins = ["tests.support.fixtures"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all of torch and transformers again.

@@ -10,7 +10,7 @@ import pytest
 
 from shardwright.compiler.check import probe
 from shardwright.compiler.check.steps import check
-from tests.support.ranks import RankFailure, enter_program, run_ranks
+from tests.support.ranks import RankFailure, program_entry, run_ranks
 
 
 class Forked:
@@ -18,8 +18,9 @@ class Forked:
 
     def __init__(self, script, ranks, flags, log):
         log.touch()
+        enter = program_entry(flags[1])
         context = multiprocessing.get_context("fork")
-        self._process = context.Process(target=self._supervise, args=(ranks, flags))
+        self._process = context.Process(target=self._supervise, args=(ranks, flags, enter))
         self._process.start()
         self.terminate, self.wait = self._process.terminate, self._process.join
 
@@ -27,10 +28,10 @@ class Forked:
         return self._process.exitcode
 
     @staticmethod
-    def _supervise(ranks, flags):
+    def _supervise(ranks, flags, enter):
         def rank():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            enter_program(flags[1])
+            enter()
             probe.main(flags)
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())

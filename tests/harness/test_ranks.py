@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.support.bytecode import compile_folder
 from tests.support.ranks import RankFailure, run_program, run_ranks, torchrun
 
 both_backends = pytest.mark.parametrize("strict", [True, False], ids=["strict", "gloo"])
@@ -125,6 +126,19 @@ def test_each_program_runs_as_main_with_its_own_modules(strict, tmp_path, capsys
     for name in ("first", "second"):
         run_program(write_program(tmp_path / name, name), "--flag", 3, strict=strict)
         assert capsys.readouterr().out.endswith(f"{name} 4.0 --device cpu --flag 3\n")
+
+
+def test_shared_bytecode_keeps_each_files_own_path_and_follows_edits(tmp_path):
+    def load(name, result):
+        path = tmp_path / name
+        path.write_text(f"def f():\n    return {result}\n")
+        names = {}
+        exec(compile_folder(tmp_path)[str(path), path.read_bytes()], names)  # noqa: S102
+        return names["f"](), names["f"].__code__.co_filename
+
+    (tmp_path / "broken.py").write_text("def")
+    for name, result in [("a.py", 1), ("b.py", 1), ("a.py", 2)]:
+        assert load(name, result) == (result, str(tmp_path / name))
 
 
 def test_around_wraps_the_program_in_each_rank(tmp_path):

@@ -28,6 +28,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests.support import bytecode
 from tests.support.strict import Operation, Referee, StrictBackend, Violation
 
 HOST = "127.0.0.1"
@@ -103,6 +104,7 @@ def run_program(out, *argv, strict=True, around=None, timeout=TIMEOUT):
     `train()`, which returns the script's globals. Returns what `around` returned on each rank.
     """
     script = Path(out).resolve() / "train.py"
+    enter = program_entry(script.parent)
 
     def train():
         try:
@@ -113,7 +115,7 @@ def run_program(out, *argv, strict=True, around=None, timeout=TIMEOUT):
 
     def main():
         sys.argv = [str(script), "--device", "cpu", *map(str, argv)]
-        enter_program(script.parent)
+        enter()
         if strict:
             StrictBackend.current.watch(importlib.import_module("runtime.optimizer").Optimizer)
         if around:
@@ -123,13 +125,27 @@ def run_program(out, *argv, strict=True, around=None, timeout=TIMEOUT):
     return run_ranks(_world_size(out), main, strict=strict, timeout=timeout)
 
 
-def enter_program(out):
-    """Make the modules of the program in `out` importable, in place of any other program's."""
-    sys.path.insert(0, str(out))
-    sys.dont_write_bytecode = True  # a test may edit a file within the second of its last run
-    for name in list(sys.modules):
-        if name.partition(".")[0] in ("blocks", "runtime", "stages"):
+def program_entry(out):
+    """A function for ranks, which makes `out`'s modules importable in place of any other program's.
+
+    What can be is done here, before the fork: a rank pays for each page that it touches.
+    """
+    compiled = bytecode.compile_folder(out)
+    stale = [n for n in sys.modules if n.partition(".")[0] in ("blocks", "runtime", "stages")]
+
+    def enter():
+        sys.path.insert(0, str(out))
+        sys.dont_write_bytecode = True  # a test may edit a file within the second of its last run
+        bytecode.import_from(compiled)
+        for name in stale:
             del sys.modules[name]
+
+    return enter
+
+
+def enter_program(out):
+    """The same, called in the rank alone."""
+    program_entry(out)()
 
 
 def torchrun(out, *argv, ranks=None, env=None, timeout=TIMEOUT):
@@ -173,6 +189,7 @@ def _warm_up():
 def _launch(logs, function, strict, timeout):
     context = multiprocessing.get_context("fork")
     processes, pipes = [], []
+    bindings = StrictBackend.find_bindings() if strict else None
     # The port is ours from before the ranks learn its number, so parallel tests cannot race for it.
     listener = socket.create_server((HOST, 0))
     port = listener.getsockname()[1]
@@ -181,7 +198,7 @@ def _launch(logs, function, strict, timeout):
             ours, theirs = context.Pipe()
             pipes.append(ours)
             environment = _environment(rank, len(logs), port)
-            arguments = (function, strict, environment, log, theirs, [listener, *pipes])
+            arguments = (function, bindings, environment, log, theirs, [listener, *pipes])
             process = context.Process(target=_rank_main, args=arguments)
             process.start()
             processes.append(process)
@@ -224,8 +241,12 @@ def _environment(rank, world_size, port):
     }
 
 
-def _rank_main(function, strict, environment, log, pipe, inherited):
+def _rank_main(function, bindings, environment, log, pipe, inherited):
     gc.freeze()  # a collection would copy every page that is shared with the parent
+    if hasattr(os, "SCHED_BATCH"):
+        # With more ranks than cores, every message would otherwise preempt whichever rank runs.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for resource in inherited:
         resource.close()
     os.environ.update(environment)
@@ -237,8 +258,8 @@ def _rank_main(function, strict, environment, log, pipe, inherited):
 
     rank = int(environment["RANK"])
     try:
-        if strict:
-            function = functools.partial(StrictBackend(pipe).run, function)
+        if bindings is not None:
+            function = functools.partial(StrictBackend(pipe, bindings).run, function)
         # Plain pickle: the pipe's own would send tensors as handles that die with this process.
         report = pickle.dumps(_Result(function()))
     except SystemExit as stop:

@@ -6,7 +6,6 @@ import itertools
 import os
 import sys
 import threading
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch.distributed as dist
@@ -44,8 +43,26 @@ class StrictBackend:
     current = None
     """The backend of this rank."""
 
-    def __init__(self, referee_pipe):
+    @staticmethod
+    def find_bindings():
+        """Each (namespace, name, function) where a function of `torch.distributed` goes by a name.
+
+        Our modules may hold the real functions by name. torch's own modules keep them, since the
+        real object collectives are built on them. This is called before the fork, because a rank
+        that searched for itself would copy every page that holds a module.
+        """
+        real = {id(value) for value in vars(gloo).values() if callable(value)}
+        ours = [m for name, m in sys.modules.items() if name.startswith(("shardwright.", "tests."))]
+        return [
+            (names, name, value)
+            for names in map(vars, (dist, *ours))
+            for name, value in names.items()
+            if id(value) in real
+        ]
+
+    def __init__(self, referee_pipe, bindings):
         self.pipe = referee_pipe
+        self.bindings = bindings
         self.rank = int(os.environ["RANK"])
         self.world = Group(0, tuple(range(int(os.environ["WORLD_SIZE"]))))
         self.thread = threading.current_thread()
@@ -268,13 +285,10 @@ class StrictBackend:
             **{n: _refusal(f"unbatched {n}: use batch_isend_irecv") for n in UNBATCHED},
             **{n: _refusal(f"{n} is not portable between NCCL and gloo") for n in NOT_PORTABLE},
         }
-        # Our modules were imported before the fork and may hold the real functions by name.
-        # torch's own modules keep them, since the real object collectives are built on them.
         by_id = {id(getattr(gloo, n)): f for n, f in stand_ins.items() if hasattr(gloo, n)}
-        ours = [m for name, m in sys.modules.items() if name.startswith(("shardwright.", "tests."))]
-        for module in (dist, *ours):
-            names = vars(module)
-            names.update({n: by_id[id(value)] for n, value in names.items() if id(value) in by_id})
+        for names, name, function in self.bindings:
+            if id(function) in by_id:
+                names[name] = by_id[id(function)]
 
 
 def _describe(tensor):
@@ -297,7 +311,7 @@ def _caller(depth=3):
     places, frame = [], sys._getframe()
     while frame and len(places) < depth:
         if frame.f_code.co_filename != __file__:
-            places.append(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}")
+            places.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
         frame = frame.f_back
     return " < ".join(places)
 
