@@ -1,11 +1,13 @@
 """ZeRO, recompute, offload and budgets: from keys and statements to a `Strategy`, and back."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from torch import nn
 
+from shardwright.compiler import compile_program
 from shardwright.compiler.config import load_configs
 from shardwright.compiler.dsl import build_model
 from shardwright.compiler.strategy import effective_config, record_strategy, resolve_strategy
@@ -239,3 +241,21 @@ def test_what_the_compiler_spelled_out_or_left_alone_is_recorded_as_it_was_asked
     asked = resolve(yaml="memory: {recompute: selective}")
     settled = replace(asked, selective=("blocks.0", "blocks.1"), loss_chunk=0)
     assert record([], asked, settled)[0] == record([], asked, asked)[0]
+
+
+def test_a_compiled_folder_records_statements_and_compiles_again():
+    def read(out):
+        files = [*Path(out).rglob("*.py"), Path(out, "strategy.sw"), Path(out, "manifest.json")]
+        return {file.relative_to(out): file.read_text() for file in files}
+
+    Path("run.yaml").write_text(EXAMPLE_MODEL.replace("vocab: 11", "vocab: 256"))
+    Path("plan.sw").write_text("strategy { prefetch 2; chunk loss by 4 }")
+    overrides = ["strategy=plan.sw", "memory.recompute=selective", "train.seq_len=8"]
+    first = compile_program("run.yaml", [*overrides, "out=first"])
+    settings = json.loads(Path("first/settings.json").read_text())
+    assert settings["parallel"]["prefetch"] == first.manifest["parallel"]["prefetch"] == 2
+    assert settings["memory"]["loss_chunk"] == 4
+    assert settings["memory"]["offload"]["optimizer"] == "cpu"
+
+    compile_program("first/config.yaml", ["strategy=first/strategy.sw", "out=again"])
+    assert read("again") == read("first")
