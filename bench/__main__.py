@@ -10,7 +10,14 @@ from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
 
-from bench.console import gigabytes, positive, print_machine, print_table, progress
+from bench.console import (
+    gigabytes,
+    positive,
+    print_machine,
+    print_table,
+    progress,
+    unwind_on_sigterm,
+)
 from bench.measure import Failed, Measurement, Program, check_losses, environment, measure
 from bench.prepare import compile_ours, launch_of, write_inputs
 from bench.table import PEERS, RANKS, WARM_UP_STEPS, WORKLOADS
@@ -126,6 +133,7 @@ def rows_of(workload: str, args: argparse.Namespace) -> Iterator[list[str]]:
 
 def main() -> int:
     args = parse_arguments()
+    unwind_on_sigterm()
     try:
         set_up_peers(args.peers_python, args.peers)
     except Failed as failure:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import signal
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
@@ -16,6 +17,11 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
+
+
+def unwind_on_sigterm() -> None:
+    """Treat it as Ctrl-C, so that the ranks stop and the temporary files go."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def gigabytes(count: float) -> str:

@@ -31,7 +31,6 @@ from bench.table import Workload
 
 BUCKET = 10**7
 """Elements. The default, 5e8, is larger than these models."""
-LEAN_BUCKET = 10**6
 
 
 class Zero1:
@@ -99,11 +98,11 @@ class Zero3(Zero1):
 
     def zero_settings(self, workload: Workload) -> dict[str, Any]:
         settings = super().zero_settings(workload)
-        if workload.lean:
+        if workload.lean:  # smaller buckets than these raised the peak
             settings |= {
                 "stage3_max_reuse_distance": 0,
-                "stage3_prefetch_bucket_size": LEAN_BUCKET,
-                "reduce_bucket_size": LEAN_BUCKET,
+                "stage3_prefetch_bucket_size": 0,
+                "stage3_max_live_parameters": BUCKET,
                 "sub_group_size": BUCKET,
             }
         return settings

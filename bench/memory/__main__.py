@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.console import positive, print_machine, progress
+from bench.console import positive, print_machine, progress, unwind_on_sigterm
 from bench.measure import Failed
 from bench.memory import context, nvme, plan
 from bench.memory.session import SIZES, Session
@@ -42,6 +42,7 @@ def size(text: str) -> tuple[str, int]:
 
 def main() -> int:
     args = parse_arguments()
+    unwind_on_sigterm()
     try:
         args.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="bench-", dir=args.folder.resolve()) as folder:
