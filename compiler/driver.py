@@ -18,6 +18,7 @@ from shardwright.compiler.lowering import Lowered, lower
 from shardwright.compiler.manifest import describe_program
 from shardwright.compiler.models import Model, load_model
 from shardwright.compiler.output import check_output, write_output
+from shardwright.compiler.plan_text import timelines
 from shardwright.compiler.strategy import effective_config, record_strategy, resolve_strategy
 from shardwright.compiler.task import vocabulary, with_loss
 from shardwright.compiler.trace import trace
@@ -62,6 +63,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
             **model.files,
             **data.files,
             **_dumps(lowered),
+            **timelines(lowered.program.graph, lowered.memory),
             "layout.json": _json(layout),
             "settings.json": _json(settings),
             "manifest.json": _json(manifest),

@@ -1,17 +1,22 @@
 """The passes, in order. What the user left open is settled here, between them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from shardwright.compiler.balance import balanced_cuts, cuts_within_layers
+from shardwright.compiler.budget import Trials, settle_memory
 from shardwright.ir.diagnostics import Location
 from shardwright.ir.graph import Graph
 from shardwright.ir.program import Program
 from shardwright.ir.strategy import DTYPES, Strategy
 from shardwright.passes.backward import Backward
-from shardwright.passes.base import History
+from shardwright.passes.base import History, Pass
 from shardwright.passes.canonicalize import Canonicalize
 from shardwright.passes.chunk_loss import ChunkLoss
 from shardwright.passes.fold import Fold
+from shardwright.passes.memory import StagePlan, plan_memory
+from shardwright.passes.offload import OffloadActivations
 from shardwright.passes.overlap import Overlap
 from shardwright.passes.pipeline import Pipeline, cut_points
 from shardwright.passes.precision import Precision
@@ -30,12 +35,10 @@ class Lowered:
     strategy: Strategy
     """With every decision filled in."""
     history: History
+    memory: list[StagePlan]
 
 
 def lower(traced: Graph, strategy: Strategy) -> Lowered:
-    def origins(statement: str) -> dict[str, Location]:
-        return {path: at for (kind, path), at in strategy.origins.items() if kind == statement}
-
     mesh = strategy.mesh
     history = History(replace(traced, mesh=mesh))
     graph: Graph = history.run(
@@ -46,7 +49,7 @@ def lower(traced: Graph, strategy: Strategy) -> Lowered:
             splits=strategy.splits,
             sequence=strategy.sequence,
             rules=strategy.rules,
-            origins=origins("split"),
+            origins=_origins(strategy, "split"),
         ),
     )
     cuts, chunks = strategy.cuts, mesh.size("pp") * strategy.chunks
@@ -56,22 +59,40 @@ def lower(traced: Graph, strategy: Strategy) -> Lowered:
         return lower(traced, replace(strategy, cuts=balanced_cuts(finer, chunks)))
     if cuts is None:
         cuts = balanced_cuts(graph, chunks)
-    order = SCHEDULES[strategy.schedule](mesh.size("pp"), strategy.chunks, 1)
-    program: Program = history.run(
-        Pipeline(cuts=cuts, origins=origins("cut")),
-        Backward(),
-        Recompute(
-            modules=strategy.recompute,
-            selective=strategy.selective,
-            device=strategy.device,
-            gathers=strategy.sequence,
-            origins=origins("recompute"),
-        ),
-        *([ChunkLoss(positions=strategy.loss_chunk)] if strategy.loss_chunk else []),
-        *([SplitBackward(gathers=strategy.sequence)] if splits_backward(order) else []),
-        Schedule(kind=strategy.schedule, micro_batches=strategy.micro_batches),
-        Zero(stage=strategy.zero),
-        Overlap(),
-    )
+    history.run(Pipeline(cuts=cuts, origins=_origins(strategy, "cut")), Backward())
+    strategy = settle_memory(Trials(history["backward"], _after_backward), strategy)
+    program: Program = history.run(*_after_backward(strategy))
     splits = {**splits_made(graph, "tp"), **strategy.splits} if mesh.size("tp") > 1 else {}
-    return Lowered(program, replace(strategy, splits=splits, cuts=cuts), history)
+    memory = plan_memory(program, strategy.device, strategy.moments)
+    return Lowered(program, replace(strategy, splits=splits, cuts=cuts), history, memory)
+
+
+def _after_backward(strategy: Strategy) -> Iterator[Pass[Any, Any]]:
+    """These decide what is in memory when, so a budget's search runs them many times."""
+    yield Recompute(
+        modules=strategy.recompute,
+        selective=strategy.selective,
+        device=strategy.device,
+        gathers=strategy.sequence,
+        origins=_origins(strategy, "recompute"),
+    )
+    if strategy.loss_chunk:
+        yield ChunkLoss(positions=strategy.loss_chunk)
+    if splits_backward(SCHEDULES[strategy.schedule](strategy.mesh.size("pp"), strategy.chunks, 1)):
+        yield SplitBackward(gathers=strategy.sequence)
+    yield Schedule(kind=strategy.schedule, micro_batches=strategy.micro_batches)
+    yield Zero(
+        stage=strategy.zero,
+        stages=strategy.zero_stages,
+        group=strategy.zero_group,
+        keep_whole=strategy.keep_whole,
+        offload=strategy.offload,
+        reduce=strategy.reduce_precision,
+    )
+    if strategy.offload.activations != "none":
+        yield OffloadActivations(tier=strategy.offload.activations)
+    yield Overlap(prefetch=strategy.prefetch)
+
+
+def _origins(strategy: Strategy, statement: str) -> dict[str, Location]:
+    return {path: at for (kind, path), at in strategy.origins.items() if kind == statement}

@@ -6,15 +6,19 @@ from typing import Any
 
 from shardwright.compiler.config import Config
 from shardwright.compiler.lowering import Lowered
+from shardwright.compiler.machine import device_memory
+from shardwright.compiler.plan_text import describe_moment, timeline_path
 from shardwright.compiler.strategy import parallel_settings
-from shardwright.ir.program import Program, Stage
+from shardwright.ir.extents import extent
+from shardwright.ir.program import Program
 from shardwright.passes.costs import matmul_flops
+from shardwright.passes.memory import StagePlan
 
 VERSION = 1
 
 
 def describe_program(lowered: Lowered, config: Config) -> dict[str, Any]:
-    program = lowered.program
+    program, capacity = lowered.program, device_memory(config.cluster)
     parameters = (p for p in program.graph.parameters.values() if p.role != "buffer")
     return {
         "version": VERSION,
@@ -22,17 +26,20 @@ def describe_program(lowered: Lowered, config: Config) -> dict[str, Any]:
         "parameters": sum(math.prod(parameter.type.global_shape) for parameter in parameters),
         "parallel": asdict(config.parallel) | parallel_settings(lowered.strategy),
         "micro_batches": program.micro_batches,
-        "stages": [_describe_stage(program, stage) for stage in program.stages],
+        "device": lowered.strategy.device,
+        "device_memory": capacity,
+        "fits": capacity is None or all(plan.peak.device <= capacity for plan in lowered.memory),
+        "stages": [_describe_stage(program, *each) for each in enumerate(lowered.memory)],
     }
 
 
-def _describe_stage(program: Program, stage: Stage) -> dict[str, Any]:
-    graph = program.graph
+def _describe_stage(program: Program, index: int, plan: StagePlan) -> dict[str, Any]:
+    graph, stage = program.graph, program.stages[index]
     calls = [call for call in graph.calls if call.chunk in stage.chunks]
-    owners = {0: 1, 1: 1, 2: 1, 3: graph.mesh.size("dp")}
     parameter_bytes = sum(
-        graph.parameters[name].type.nbytes // owners[bucket.zero]
+        graph.parameters[name].type.nbytes // ranks
         for bucket in stage.buckets
+        for ranks in [extent(graph, bucket).owners if bucket.transient_weights else 1]
         for name in bucket.parameters
         if graph.parameters[name].role != "buffer"
     )
@@ -41,4 +48,11 @@ def _describe_stage(program: Program, stage: Stage) -> dict[str, Any]:
         "calls": [call.name for call in calls],
         "parameter_bytes": parameter_bytes,
         "forward_flops": sum(flops[call.block] for call in calls),
+        "peak_bytes": plan.peak.device,
+        "peak_at": describe_moment(graph, plan.peak_at),
+        "memory": plan.peak._asdict(),
+        "host_bytes": plan.host,
+        "disk_bytes": plan.disk,
+        "resident_bytes": plan.resident,
+        "timeline": timeline_path(index),
     }

@@ -10,15 +10,17 @@ from pathlib import Path
 
 import torch
 from rich.console import Console
-from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
 from shardwright.backends.pytorch.ranges import describe_calls
 from shardwright.backends.runtime.errors import counted
+from shardwright.compiler.config.sizes import format_size
 from shardwright.compiler.driver import CompiledProgram
 from shardwright.compiler.dsl.patterns import ModuleTree
+from shardwright.compiler.plan_text import describe_usage
 from shardwright.ir import operators
+from shardwright.ir.extents import offloaded
 from shardwright.ir.graph import Graph, Op
 from shardwright.passes.costs import matmul_flops
 from shardwright.passes.tensor.directives import matrices
@@ -58,6 +60,7 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     yield "model", f"{compiled.model.name}: {counted(manifest['parameters'], 'parameter')}, {start}"
     axes = " x ".join(f"{axis}={mesh.size(axis)}" for axis in ("dp", "tp", "pp"))
     zero = f", ZeRO-{strategy.zero}" if mesh.size("dp") > 1 else ""
+    zero += f" in groups of {strategy.zero_group}" if zero and strategy.zero_group else ""
     schedule = f", {strategy.schedule} schedule" if mesh.size("pp") > 1 else ""
     schedule += f" ({strategy.chunks} chunks)" if strategy.chunks > 1 else ""
     sequence = ", sequence parallel" if strategy.sequence and mesh.size("tp") > 1 else ""
@@ -74,17 +77,38 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
             describe_calls([call.name for call in program.graph.calls if call.chunk == chunk])
             for chunk in program.stages[index].chunks
         )
-        held = f"{decimal(stage['parameter_bytes'])} of parameters on a rank"
+        held = f"{format_size(stage['parameter_bytes'])} of parameters on a rank"
         yield f"stage {index}", f"{'; '.join(chunks)} ({held})"
     for kind, label in (("column", "by column"), ("row", "by row"), ("none", "not split")):
         if modules := [path for path, split in strategy.splits.items() if split == kind]:
             yield label, ", ".join(tree.compress(modules))
     if others := _other_splits(compiled.lowered.history["tensor"], strategy.splits):
         yield "also split", ", ".join(others)
-    if strategy.recompute:
-        full = strategy.recompute == "full"
-        yield "recompute", "every layer" if full else ", ".join(tree.compress(strategy.recompute))
+    yield from _memory_rows(compiled, tree)
     yield "data", compiled.data.description
+
+
+def _memory_rows(compiled: CompiledProgram, tree: ModuleTree) -> Iterator[tuple[str, str]]:
+    strategy, plans = compiled.lowered.strategy, compiled.lowered.memory
+    for zero in sorted(set(strategy.zero_stages.values()) if strategy.mesh.size("dp") > 1 else ()):
+        modules = [path for path, stage in strategy.zero_stages.items() if stage == zero]
+        yield f"ZeRO-{zero}", ", ".join(tree.compress(modules))
+    for label, chosen in (("recompute", strategy.recompute), ("selective", strategy.selective)):
+        if chosen:
+            yield label, "every layer" if chosen == "full" else ", ".join(tree.compress(chosen))
+    if strategy.loss_chunk:
+        yield "loss", f"in chunks of {counted(strategy.loss_chunk, 'position')}"
+    if tiers := [f"{what} to {to}" for what, to in vars(strategy.offload).items() if to != "none"]:
+        yield "offload", ", ".join(tiers)
+
+    budget = f", within {format_size(strategy.budget)}" if strategy.budget else ""
+    device = {"cpu": "the CPU (cluster.device=cuda plans for GPUs)", "cuda": "GPUs"}[strategy.device]
+    yield "memory", f"each rank's peak in {strategy.precision}{budget}, planned for {device}"
+    for index, plan in enumerate(plans):
+        elsewhere = ((plan.host, "on the host"), (plan.disk, "on disk"))
+        parts = [f"{format_size(plan.peak.device)} ({describe_usage(plan.peak)})"]
+        parts += [f"{format_size(size)} {where}" for size, where in elsewhere if size]
+        yield f"  stage {index}", ", ".join(parts)
 
 
 def _other_splits(graph: Graph, modules: Container[str]) -> list[str]:
@@ -112,8 +136,19 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
         yield f"train.seed does not change the starting values of {describe_calls(model.unseeded)}"
     if strategy.zero and strategy.mesh.size("dp") == 1:
         yield f"ZeRO-{strategy.zero} saves nothing with parallel.dp=1"
-    if gpus and config.train.precision == "fp32":
-        yield "fp32 is several times slower on GPUs than 16-bit precision"
+    if strategy.device == "cuda" and strategy.precision == "fp32":
+        yield "fp32 is several times slower on GPUs than train.precision=bf16"
+    if strategy.reduce_precision != "fp32" and strategy.mesh.size("dp") == 1:
+        yield "train.reduce_precision changes nothing with parallel.dp=1"
+    if strategy.offload.activations != offloaded(compiled.lowered.program).activations:
+        yield "no activations are offloaded: each is needed again right after it is saved"
+    if not compiled.manifest["fits"]:
+        peak = max(plan.peak.device for plan in compiled.lowered.memory)
+        yield (
+            f"a rank needs {format_size(peak)}, but a device has "
+            f"{format_size(compiled.manifest['device_memory'])}; "
+            "with memory.budget set, the compiler says which settings fit"
+        )
     if (devices := config.cluster.devices or gpus) > ranks:
         yield f"the layout uses {ranks} of {devices} devices"
     if strategy.mesh.size("pp") > strategy.micro_batches:
@@ -146,7 +181,7 @@ def _tensor_warnings(graph: Graph, axis: str, rules: Mapping[str, str]) -> Itera
         if largest.kind == "function":
             yield "to split an autograd.Function, make it an operator with a rule (model.imports)"
     for operator, size in gathered.most_common(3):
-        yield f"{operator} runs whole: {decimal(size)} gathered over {axis} in each micro-batch"
+        yield f"{operator} runs whole: {format_size(size)} gathered over {axis} in each micro-batch"
 
 
 def _is_split(op: Op, axis: str) -> bool:

@@ -1,46 +1,68 @@
 """The Program: what each pipeline stage does in one training step.
 
 All ranks of a stage share its instructions. Loops over layers stay rolled, so that neither the
-passes nor the emitted code grow with depth; `unroll` gives the flat list that analyses read.
+passes nor the emitted code grow with depth; `ir.unroll` gives the flat list that analyses read.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, get_args
 
-from shardwright.ir.graph import Call, Graph, Phase, Region
-from shardwright.ir.operators import ACCUMULATES
+import torch
+
+from shardwright.ir.graph import Graph, Phase
+from shardwright.ir.strategy import Precision, Tier
 from shardwright.ir.types import TensorType
 
-Action = Literal[
-    "start_all_gather",
-    "wait_all_gather",
-    "release_weights",
+WeightAction = Literal[
+    "start_load", "wait_load", "start_all_gather", "wait_all_gather", "release_weights"
+]
+GradientAction = Literal[
     "take_grads",
     "start_all_reduce",
     "wait_all_reduce",
     "start_reduce_scatter",
     "wait_reduce_scatter",
+    "start_unload",
+    "wait_unload",
 ]
-WEIGHT_ACTIONS = frozenset({"start_all_gather", "wait_all_gather", "release_weights"})
+Action = Literal[WeightAction, GradientAction]
+WEIGHT_ACTIONS = frozenset(get_args(WeightAction))
+SavedAction = Literal["start_offload", "wait_offload", "start_reload", "wait_reload"]
 
 
 @dataclass(frozen=True)
 class Bucket:
     """Parameters that lie in one flat buffer and are gathered and reduced together.
 
-    Every call owns one bucket, which has the call's name. Parameters that several calls use lie
-    in buckets of their own, laid out alike on every stage that holds them.
+    Every call owns one bucket, which has the call's name, and one more for each lower ZeRO stage
+    among its parameters. Parameters that several calls use lie in buckets of their own, laid out
+    alike on every stage that holds them.
 
-    At ZeRO 0 a rank keeps whole weights and gradients. At 1 and 2 it keeps whole weights but
-    updates only its slice, so they are gathered once in a step. From 2 whole gradients exist only
-    from `take_grads` to `wait_reduce_scatter`; at 3 whole weights only from `start_all_gather` to
-    `release_weights`.
+    From ZeRO 1 a rank updates only its slice. Whole weights and gradients either stay on the
+    device and move once in a step, or are transient: they exist only around each use.
     """
 
     name: str
     parameters: tuple[str, ...]
     zero: int = 0
+    beside: str | None = None
+    """The call that owns it, where that call's first bucket has a higher ZeRO stage."""
+    group: int | None = None
+    """The ranks among which it is sliced, where they are fewer than dp."""
+    params: Tier = "none"
+    """Where the weights wait between uses."""
+    optimizer: Tier = "none"
+    """Where the gradient sums, the master weights and the moments live."""
+    reduce: Precision = "fp32"
+
+    @property
+    def transient_weights(self) -> bool:
+        return self.zero == 3 or self.params != "none"
+
+    @property
+    def transient_grads(self) -> bool:
+        return self.zero >= 2 or self.optimizer != "none"
 
 
 @dataclass(frozen=True)
@@ -54,7 +76,11 @@ class Compute:
 
 @dataclass(frozen=True)
 class BucketOp:
-    """One step in the life of a bucket's weights or gradients, over the data-parallel axis."""
+    """One step in the life of a bucket's weights or gradients.
+
+    Collectives run over the data-parallel axis. A load brings the rank's slice of the weights to
+    the device, and an unload adds its slice of the gradients to their offloaded sum.
+    """
 
     action: Action
     bucket: str | int
@@ -64,6 +90,26 @@ class BucketOp:
     """
     when: Literal["always", "first", "last"] = "always"
     """The micro-batches for which a routine runs it."""
+    zero: tuple[int, ...] = ()
+    """Where ZeRO stages are mixed, an offset means only the owner's buckets at these."""
+
+
+@dataclass(frozen=True)
+class SavedOp:
+    """Move what a call's forward saved off the device, or back for the backward."""
+
+    action: SavedAction
+    call: str | int
+    """A name or, in a sweep, an offset from the current call.
+
+    An offset is skipped outside the chunk, at the loss, and at a call that saves nothing.
+    """
+    tier: Tier = "cpu"
+    micro_batch: int | None = None
+    """In a routine, the `Run` supplies it."""
+
+
+Move = BucketOp | SavedOp
 
 
 @dataclass(frozen=True)
@@ -71,7 +117,7 @@ class Sweep:
     """Run `body` for each of some consecutive calls, rising or falling."""
 
     calls: range
-    body: tuple[Compute | BucketOp, ...]
+    body: tuple[Compute | Move, ...]
 
 
 @dataclass(frozen=True)
@@ -80,7 +126,7 @@ class Routine:
 
     phase: Phase
     chunk: int
-    body: tuple[Sweep | BucketOp, ...]
+    body: tuple[Sweep | Move, ...]
 
 
 @dataclass(frozen=True)
@@ -116,6 +162,11 @@ class WaitExchange:
 
 
 @dataclass(frozen=True)
+class SumReplicas:
+    """All-reduce each slice of the gradients over the ZeRO groups, which have one each."""
+
+
+@dataclass(frozen=True)
 class SumCopies:
     """All-reduce over `axis` the gradients of the stage's parameters that are `COPY` on it."""
 
@@ -135,8 +186,9 @@ class Update:
     """All-reduce the loss and the gradient norm over all ranks, clip, and step the optimizer."""
 
 
-Instruction = Run | Sweep | BucketOp | StartExchange | WaitExchange | SumCopies | SumTied | Update
-FlatInstruction = Compute | BucketOp | StartExchange | WaitExchange | SumCopies | SumTied | Update
+Sum = SumReplicas | SumCopies | SumTied
+Instruction = Run | Sweep | BucketOp | StartExchange | WaitExchange | Sum | Update
+FlatInstruction = Compute | Move | StartExchange | WaitExchange | Sum | Update
 
 
 @dataclass(frozen=True)
@@ -151,7 +203,22 @@ class Stage:
         return sorted({routine.chunk for routine in self.routines})
 
     def bucket(self, name: str) -> Bucket:
-        return next(bucket for bucket in self.buckets if bucket.name == name)
+        return self._by_name[name]
+
+    def buckets_of(self, call: str) -> list[Bucket]:
+        """Those that a call owns."""
+        return self._by_owner[call]
+
+    @cached_property
+    def _by_name(self) -> dict[str, Bucket]:
+        return {bucket.name: bucket for bucket in self.buckets}
+
+    @cached_property
+    def _by_owner(self) -> dict[str, list[Bucket]]:
+        owned: dict[str, list[Bucket]] = {}
+        for bucket in self.buckets:
+            owned.setdefault(bucket.beside or bucket.name, []).append(bucket)
+        return owned
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,65 +246,7 @@ def applies(graph: Graph, action: Action, bucket: Bucket) -> bool:
     return has_gradients(graph, bucket)
 
 
-def touched(graph: Graph, call: Call, action: Action, phase: Phase | None) -> set[str]:
-    """The parameters whose weights or gradients, as `action` needs, a call uses in a phase."""
-    kinds = {"weight"} if action in WEIGHT_ACTIONS else ACCUMULATES
-    block = graph.block_of(call)
-    ops = block.ops() if phase is None else block.phases.get(phase, Region()).ops
-    names = (call.weights[op.args[0]] for op in ops if op.kind in kinds)
-    return {name for name in names if graph.parameters[name].role != "buffer"}
-
-
-def target(
-    graph: Graph, stage: Stage, phase: Phase | None, instruction: BucketOp, call: int
-) -> Bucket | None:
-    """The bucket that an instruction means while its sweep is at `call`; None if it is skipped.
-
-    `phase` is that of the routine, and None for a sweep in the step itself.
-    """
-    if isinstance(instruction.bucket, str):
-        return stage.bucket(instruction.bucket)
-    index = call + instruction.bucket
-    if not 0 <= index < len(graph.calls) or graph.calls[index].chunk != graph.calls[call].chunk:
-        return None
-    owner = graph.calls[index]
-    bucket = stage.bucket(owner.name)
-    in_use = touched(graph, owner, instruction.action, phase).intersection(bucket.parameters)
-    return bucket if in_use else None
-
-
-def unroll(program: Program, stage: Stage) -> Iterator[FlatInstruction]:
-    """A stage's step as it runs: no routines, sweeps, offsets or conditions."""
-    graph = program.graph
-    bodies = {
-        (r.phase, r.chunk): list(_unroll(graph, stage, r.phase, r.body)) for r in stage.routines
-    }
-    only = {"first": 0, "last": program.micro_batches - 1}
-    for instruction in stage.step:
-        if isinstance(instruction, Sweep):
-            yield from _unroll(graph, stage, None, [instruction])
-        elif isinstance(instruction, Run):
-            for inner in bodies[instruction.phase, instruction.chunk]:
-                if isinstance(inner, Compute):
-                    yield Compute(inner.phase, inner.call, instruction.micro_batch)
-                elif inner.when == "always":
-                    yield inner
-                elif only[inner.when] == instruction.micro_batch:
-                    yield replace(inner, when="always")
-        else:
-            yield instruction
-
-
-def _unroll(
-    graph: Graph, stage: Stage, phase: Phase | None, body: Iterable[Sweep | BucketOp]
-) -> Iterator[Compute | BucketOp]:
-    for item in body:
-        if isinstance(item, BucketOp):
-            yield item
-            continue
-        for call in item.calls:
-            for instruction in item.body:
-                if isinstance(instruction, Compute):
-                    yield replace(instruction, call=call)
-                elif bucket := target(graph, stage, phase, instruction, call):
-                    yield replace(instruction, bucket=bucket.name)
+def scales_loss(graph: Graph) -> bool:
+    """Whether gradients are so narrow in range that the backward starts from a scaled loss."""
+    trained = (p for p in graph.parameters.values() if p.role == "trainable")
+    return any(parameter.type.dtype == torch.float16 for parameter in trained)

@@ -60,7 +60,7 @@ class Strategy:
     zero_group: int | None = None
     """The ranks that share one copy of what ZeRO shards. None is all of dp."""
     keep_whole: int | None = None
-    """Parameters of at most so many elements go no further than ZeRO-1. None: a bucket of vectors."""
+    """The most elements of a parameter that stays at ZeRO-1. None: buckets of vectors alone."""
     prefetch: int = 1
     """By how many calls a transfer may run ahead of the compute that needs it."""
     offload: Offload = Offload()

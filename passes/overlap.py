@@ -1,60 +1,65 @@
 """Overlap: start transfers early and wait for them late, so that they run under compute."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeGuard
 
 from shardwright.ir.graph import Graph, Phase
 from shardwright.ir.program import (
+    WEIGHT_ACTIONS,
     BucketOp,
     Compute,
     Instruction,
+    Move,
     Program,
     Routine,
     Run,
+    SavedOp,
     Stage,
     StartExchange,
     Sweep,
     WaitExchange,
-    target,
 )
+from shardwright.ir.unroll import aimed, resolve
 from shardwright.passes.base import Pass
 
 _GATHER_START = frozenset({"start_all_gather"})
 _REDUCE_STARTS = frozenset({"start_all_reduce", "start_reduce_scatter"})
-_REDUCE_WAITS = frozenset({"wait_all_reduce", "wait_reduce_scatter"})
 
 
 @dataclass(frozen=True)
 class Overlap(Pass[Program, Program]):
-    """Where a collective holds a temporary buffer it moves by one call, so that at most two such
-    buffers are alive. Where it holds none, it moves to the start or the end of the step."""
+    """A transfer that holds a temporary buffer moves by a few calls, which bounds how many such
+    buffers are alive. One that holds none moves to the start or the end of the step."""
 
     name = "overlap"
     requires = frozenset({"zero"})
+    prefetch: int = 1
+    """By how many calls weights run ahead. Every other transfer gets one call, or none at 0."""
 
     def apply(self, program: Program) -> Program:
-        stages = tuple(_overlap(program.graph, stage) for stage in program.stages)
-        return replace(program, stages=stages)
+        stages = (_overlap(program.graph, stage, self.prefetch) for stage in program.stages)
+        return replace(program, stages=tuple(stages))
 
 
 def _does(instruction: object, actions: frozenset[str]) -> TypeGuard[BucketOp]:
     return isinstance(instruction, BucketOp) and instruction.action in actions
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Shifted:
     """A routine, and the instructions that have left it for the step."""
 
     routine: Routine
-    before_run: list[BucketOp]
-    after_run: list[BucketOp]
-    opening: list[Sweep]
-    closing: list[Sweep]
+    before_run: list[BucketOp] = field(default_factory=list)
+    after_run: list[BucketOp] = field(default_factory=list)
+    opening: list[Sweep] = field(default_factory=list)
+    closing: list[Sweep] = field(default_factory=list)
 
 
-def _overlap(graph: Graph, stage: Stage) -> Stage:
-    shifted = {(r.phase, r.chunk): _shift(graph, stage, r) for r in stage.routines}
+def _overlap(graph: Graph, stage: Stage, prefetch: int) -> Stage:
+    shifted = {(r.phase, r.chunk): _shift(graph, stage, r, prefetch) for r in stage.routines}
     end = 1 + max(i for i, item in enumerate(stage.step) if isinstance(item, Run | WaitExchange))
     work, rest = stage.step[:end], stage.step[end:]
 
@@ -92,47 +97,107 @@ def _place(
     return [*placed, *owed], [WaitExchange(peer) for peer in in_flight]
 
 
-def _shift(graph: Graph, stage: Stage, routine: Routine) -> _Shifted:
+def _shift(graph: Graph, stage: Stage, routine: Routine, prefetch: int) -> _Shifted:
+    """Software-pipeline a routine's loop over its calls, whose sweeps all have the same body."""
     sweeps = [item for item in routine.body if isinstance(item, Sweep)]
-    first, last = sweeps[0].calls[0], sweeps[-1].calls[-1]
     step = sweeps[0].calls.step
-    moved = _Shifted(routine, [], [], [], [])
+    calls = range(sweeps[0].calls[0], sweeps[-1].calls[-1] + step, step)
+    moved = _Shifted(routine)
 
-    # The zero pass gives all sweeps of a routine the same body.
-    for instruction in sweeps[0].body:
-        if not _does(instruction, _GATHER_START | _REDUCE_WAITS):
-            continue
-        is_gather = instruction.action in _GATHER_START
-        edge = first if is_gather else last
-        if instruction.when != "always":
-            whole = Sweep(range(first, last + step, step), (replace(instruction, when="always"),))
-            (moved.opening if is_gather else moved.closing).append(whole)
-        elif bucket := target(graph, stage, routine.phase, instruction, edge):
-            named = replace(instruction, bucket=bucket.name)
-            (moved.before_run if is_gather else moved.after_run).append(named)
-
-    body: list[Sweep | BucketOp] = []
-    for item in routine.body:
-        if isinstance(item, Sweep):
-            body.append(replace(item, body=tuple(_shift_by_a_call(item.body, step))))
-        elif item.action in _REDUCE_WAITS:
-            moved.after_run.append(item)
-        elif item.action not in _GATHER_START:
-            body.append(item)
-        elif earlier := [place for place, other in enumerate(body) if isinstance(other, Sweep)]:
-            body.insert(earlier[-1], item)
+    narrows = any(bucket.reduce != "fp32" for bucket in stage.buckets)
+    loop: list[Compute | Move] = []
+    for item in sweeps[0].body:
+        if _does(item, _GATHER_START) and item.when == "first":
+            moved.opening.append(Sweep(calls, (replace(item, when="always"),)))
+        elif _is_wait(item) and isinstance(item, BucketOp) and item.when == "last" and not narrows:
+            moved.closing.append(Sweep(calls, (replace(item, when="always"),)))
         else:
-            moved.before_run.append(item)
-    return replace(moved, routine=replace(routine, body=tuple(body)))
+            loop.append(item)
+    middle = next(place for place, item in enumerate(loop) if isinstance(item, Compute))
+    moves = [item for item in loop if not isinstance(item, Compute)]
+    # In each turn of the loop, the transfers that are furthest along go first.
+    early = sorted(_leads(moves[:middle], prefetch), key=lambda pair: pair[0])
+    late = sorted(_lags(moves[middle:], prefetch), key=lambda pair: pair[0])
+
+    def outside(offsets: list[tuple[int, Move]], turns: range) -> Iterator[Move]:
+        """What the turns before the first or after the last do for the routine's calls."""
+        for turn in turns:
+            for offset, move in offsets:
+                if 0 <= turn + offset < len(calls):
+                    yield from resolve(graph, stage, routine.phase, move, calls[turn + offset])
+
+    reach = max((abs(offset) for offset, _ in (*early, *late)), default=0)
+    prologue = _hand_over(outside(early, range(-reach, 0)), moved.before_run)
+    epilogue = _hand_over(outside(late, range(len(calls), len(calls) + reach)), moved.after_run)
+    before, after = ([aimed(m, offset * step) for offset, m in side] for side in (early, late))
+    body = [
+        replace(item, body=(*before, loop[middle], *after)) if isinstance(item, Sweep) else item
+        for item in routine.body
+    ]
+    if prefetch:
+        body = _shift_shared(body, moved)
+    return replace(moved, routine=replace(routine, body=(*prologue, *body, *epilogue)))
 
 
-def _shift_by_a_call(body: Sequence[Compute | BucketOp], step: int) -> Iterator[Compute | BucketOp]:
-    """Gather for the next call under this one's compute, and reduce the last one's under it."""
-    each_time = [item for item in body if isinstance(item, BucketOp) and item.when == "always"]
+def _is_wait(item: Compute | Move) -> bool:
+    return not isinstance(item, Compute) and item.action.startswith("wait_")
+
+
+def _chains(moves: Sequence[Move]) -> Iterator[list[Move]]:
+    """The moves that act on the same buffer, each after the one before it."""
+    chains: dict[Hashable, list[Move]] = defaultdict(list)
+    for move in moves:
+        if isinstance(move, SavedOp):
+            chains["saved"].append(move)
+        else:
+            chains[move.action in WEIGHT_ACTIONS, move.when, move.zero].append(move)
+    return iter(chains.values())
+
+
+def _leads(moves: Sequence[Move], prefetch: int) -> Iterator[tuple[int, Move]]:
+    """For each move before the compute, how many calls ahead it acts."""
+    for chain in _chains(moves):
+        for place, move in enumerate(chain):
+            waits = sum(map(_is_wait, chain[place + 1 :]))
+            depth = prefetch if isinstance(move, BucketOp) else 1
+            yield (depth + waits - 1 if waits and prefetch else 0), move
+
+
+def _lags(moves: Sequence[Move], prefetch: int) -> Iterator[tuple[int, Move]]:
+    """For each move after the compute, how many calls behind it acts, as a negative number."""
+    for chain in _chains(moves):
+        for place, move in enumerate(chain):
+            yield -sum(map(_is_wait, chain[: place + 1])) if prefetch else 0, move
+
+
+def _hand_over(moves: Iterator[Move], to_step: list[BucketOp]) -> list[Move]:
+    """Give the step those that can overlap another run. The rest depend on the micro-batch."""
+    staying: list[Move] = []
+    for move in moves:
+        if isinstance(move, BucketOp) and move.when == "always":
+            to_step.append(move)
+        else:
+            staying.append(move)
+    return staying
+
+
+def _shift_shared(body: Sequence[Sweep | Move], moved: _Shifted) -> list[Sweep | Move]:
+    """A shared bucket's weights set out one sweep early, and its gradients arrive after the run."""
+    shifted: list[Sweep | Move] = []
+    fetched: set[str | int] = set()
     for item in body:
-        if isinstance(item, Compute):
-            yield from (replace(op, bucket=step) for op in each_time if op.action in _GATHER_START)
-            yield item
-            yield from (replace(op, bucket=-step) for op in each_time if op.action in _REDUCE_WAITS)
-        elif item.action not in _GATHER_START | _REDUCE_WAITS:
-            yield item
+        if not isinstance(item, BucketOp):
+            shifted.append(item)
+        elif item.action in WEIGHT_ACTIONS and item.bucket not in fetched:
+            fetched.add(item.bucket)
+            if earlier := [n for n, other in enumerate(shifted) if isinstance(other, Sweep)]:
+                shifted.insert(earlier[-1], item)
+            else:
+                moved.before_run.insert(0, item)
+        elif item.action not in WEIGHT_ACTIONS and (
+            _is_wait(item) or any(other.bucket == item.bucket for other in moved.after_run)
+        ):
+            moved.after_run.append(item)
+        else:
+            shifted.append(item)
+    return shifted

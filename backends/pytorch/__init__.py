@@ -16,8 +16,11 @@ def emit_source(program: Program, imports: Mapping[str, bytes] = {}) -> dict[str
     """Each Python file of the program, by its path. `imports` are the user's, by module name."""
     train = resources.files(__name__).joinpath("train.py.template").read_text("utf-8")
     files = {"train.py": train, "blocks.py": emit_blocks(program.graph, bool(imports))}
-    runtime = _runtime_used_by(list(files.values()))
-    return {**files, **runtime, **emit_stages(program), **_users_files(imports)}
+    stages = emit_stages(program)
+    runtime = _runtime_used_by(
+        [*files.values(), *re.findall(r"from runtime.*", "".join(stages.values()))]
+    )
+    return {**files, **runtime, **stages, **_users_files(imports)}
 
 
 def _users_files(imports: Mapping[str, bytes]) -> dict[str, str | bytes]:

@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from shardwright.backends.runtime.layout import VERSION
+from shardwright.ir.extents import staging
 from shardwright.ir.graph import Parameter
 from shardwright.ir.program import Bucket, Program, StartExchange
+from shardwright.ir.strategy import DTYPES
 from shardwright.ir.types import COPY, Shard
 
 
@@ -22,12 +26,16 @@ def describe_layout(
     calls = {call.name: call for call in graph.calls}
 
     def describe(bucket: Bucket, index: int) -> dict[str, Any]:
-        call = calls.get(bucket.name)
+        call = calls.get(bucket.beside or bucket.name)
         local = {name: key for key, name in call.weights.items()} if call else {}
         is_tied = any(graph.parameters[name].role != "buffer" for name in bucket.parameters)
         return {
             "name": bucket.name,
+            "beside": bucket.beside,
             "zero": bucket.zero,
+            "params": bucket.params,
+            "optimizer": bucket.optimizer,
+            "reduce": _dtype_name(DTYPES[bucket.reduce]),
             "tensors": {local.get(name, name): name for name in bucket.parameters},
             "scalars": dict(call.scalars) if call else {},
             "stages": holders[bucket.name] if is_tied else [index],
@@ -36,6 +44,8 @@ def describe_layout(
     return {
         "version": VERSION,
         "mesh": graph.mesh.axes,
+        "zero_group": next((b.group for s in program.stages for b in s.buckets if b.group), None),
+        "staging": asdict(staging(program)),
         "micro_batches": program.micro_batches,
         "vocab": vocab,
         "parameters": {
@@ -55,7 +65,7 @@ def _entry(parameter: Parameter) -> dict[str, Any]:
     placements = parameter.type.placements
     return {
         "shape": parameter.type.global_shape,
-        "dtype": str(parameter.type.dtype).removeprefix("torch."),
+        "dtype": _dtype_name(parameter.type.dtype),
         "role": parameter.role,
         "shards": {
             axis: {"dim": placement.dim, **asdict(placement.tiling)}
@@ -64,3 +74,7 @@ def _entry(parameter: Parameter) -> dict[str, Any]:
         },
         "copies": [axis for axis, placement in placements if placement is COPY],
     }
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

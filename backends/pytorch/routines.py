@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,15 +13,15 @@ from shardwright.backends.pytorch.source import Lines, identifier, literal
 from shardwright.ir.graph import CONSTANTS, Graph, Phase
 from shardwright.ir.program import (
     Action,
-    BucketOp,
     Compute,
+    Move,
     Program,
     Routine,
+    SavedOp,
     Stage,
     Sweep,
-    target,
-    touched,
 )
+from shardwright.ir.unroll import aimed, place_of, resolve, touched
 
 _FIELDS: dict[str, tuple[str, Action]] = {
     "w": ("weights", "start_all_gather"),
@@ -39,7 +38,9 @@ class _Guarded(NamedTuple):
 def named_buckets(graph: Graph, stage: Stage) -> dict[str, str]:
     """The attribute for each bucket that is no layer's. Layers' buckets are found by index."""
     calls = {call.name: call for call in graph.calls}
-    names = [bucket.name for bucket in stage.buckets if bucket.name != CONSTANTS]
+    names = [
+        bucket.name for bucket in stage.buckets if bucket.name != CONSTANTS and not bucket.beside
+    ]
     tied = [name for name in names if name not in calls]
     return {
         **{n: identifier(n, ["model"]) for n in names if n in calls and not calls[n].layer},
@@ -72,6 +73,8 @@ class Routines:
     def bucket(self, name: str) -> str:
         if name in self.attributes:
             return f"self.{self.attributes[name]}"
+        if owner := self.stage.bucket(name).beside:
+            return f"{self.bucket(owner)}.at_zero[{self.stage.bucket(name).zero}]"
         return f"buckets[{self.place[name]}]"
 
     def method(self, out: Lines, routine: Routine) -> None:
@@ -83,7 +86,7 @@ class Routines:
             if isinstance(item, Sweep):
                 self.sweep(body, item, routine.phase)
             else:
-                _write(body, [_Guarded(self._when(item), False, self.bucket_op(item))])
+                _write(body, [_Guarded(self._when(item), False, self.move(item))])
         parameters = ", ".join(["self", "batch", *inputs])
         with out.suite(f"def {self.name(routine.phase, routine.chunk)}({parameters})"):
             add_aliases(out, body)
@@ -93,11 +96,19 @@ class Routines:
             elif not body.code():
                 out.docstring("Nothing here is trained.")
 
-    def bucket_op(self, instruction: BucketOp) -> str:
-        """An instruction on a named bucket, or on one that is counted from the loop's `i`."""
-        where = instruction.bucket
-        bucket = self.bucket(where) if isinstance(where, str) else f"buckets[{plus('i', where)}]"
-        return f"{bucket}.{instruction.action}()"
+    def move(self, move: Move, offset: int | None = None) -> str:
+        """An instruction on a named bucket or call, which may be `offset` from the loop's `i`."""
+        name = str(place_of(move))
+        index = str(self.place[name]) if offset is None else plus("i", offset)
+        if isinstance(move, SavedOp):
+            return (
+                f"saved.{move.action}({literal(name).text if name in self.attributes else index})"
+            )
+        if offset is None:
+            return f"{self.bucket(name)}.{move.action}()"
+        bucket = self.stage.bucket(name)
+        lower = f".at_zero[{bucket.zero}]" if bucket.beside else ""
+        return f"buckets[{index}]{lower}.{move.action}()"
 
     def sweep(self, out: Lines, sweep: Sweep, phase: Phase | None) -> None:
         calls = [self.graph.calls[index] for index in sweep.calls]
@@ -117,21 +128,23 @@ class Routines:
             _write(out, lines)
 
     def _lines(
-        self, item: Compute | BucketOp, sweep: Sweep, span: range, phase: Phase | None, loop: bool
+        self, item: Compute | Move, sweep: Sweep, span: range, phase: Phase | None, loop: bool
     ) -> list[_Guarded]:
         """An instruction's statements, each with the condition under which it runs."""
         turns: dict[str, list[int]] = defaultdict(list)
+        offset = 0 if isinstance(item, Compute) else int(place_of(item))
         for call, place in zip(sweep.calls, span, strict=True):
             if isinstance(item, Compute):
                 turns[self._compute(call, item.phase, loop)].append(place)
-            elif bucket := target(self.graph, self.stage, phase, item, call):
-                named = item if loop else replace(item, bucket=bucket.name)
-                turns[self.bucket_op(named)].append(place)
+                continue
+            for named in resolve(self.graph, self.stage, phase, item, call):
+                turns[self.move(named, offset if loop else None)].append(place)
         when = ""
-        if isinstance(item, BucketOp):
-            when, own = self._when(item), replace(item, bucket=0)
-            if loop and not turns and target(self.graph, self.stage, phase, own, sweep.calls[0]):
-                turns[self.bucket_op(item)] = []  # a lone layer, which has no neighbour
+        if not isinstance(item, Compute):
+            when = self._when(item)
+            if loop and not turns:  # a lone layer, which has no neighbour
+                for named in resolve(self.graph, self.stage, phase, aimed(item, 0), sweep.calls[0]):
+                    turns[self.move(named, offset)] = []
         lines = []
         for statement, places in turns.items():
             some = membership("i", places, span) if len(places) < len(span) else ""
@@ -139,9 +152,11 @@ class Routines:
             lines.append(_Guarded(condition, isinstance(item, Compute), statement))
         return [line for line in lines if line.statement]
 
-    def _when(self, instruction: BucketOp) -> str:
+    def _when(self, instruction: Move) -> str:
         only = {"first": 0, "last": self.program.micro_batches - 1}
-        if instruction.when == "always" or self.program.micro_batches == 1:
+        if isinstance(instruction, SavedOp) or instruction.when == "always":
+            return ""
+        if self.program.micro_batches == 1:
             return ""
         return f"batch.index == {only[instruction.when]}"
 
@@ -190,7 +205,8 @@ class Routines:
         buckets += [
             self.bucket(bucket.name)
             for bucket in self.stage.buckets
-            if bucket.name != call.name and used.intersection(bucket.parameters)
+            if call.name not in (bucket.name, bucket.beside)
+            and used.intersection(bucket.parameters)
         ]
         return " | ".join(f"{bucket}.{field}" for bucket in buckets)
 

@@ -10,6 +10,7 @@ from shardwright.backends.pytorch.ranges import describe_calls, plus, range_text
 from shardwright.backends.pytorch.routines import Routines, named_buckets
 from shardwright.backends.pytorch.source import Lines, literal, tuple_of
 from shardwright.backends.pytorch.steps import Step
+from shardwright.ir.extents import offloaded
 from shardwright.ir.graph import CONSTANTS, Phase
 from shardwright.ir.program import Program, Routine
 
@@ -93,10 +94,12 @@ def _module(program: Program, own: _Class, base: _Class | None) -> str:
     _describe(out, program, own.index)
     standard = ["from collections import defaultdict"] * ("defaultdict(" in code)
     standard += ["from functools import cached_property"] * ("constants" in members)
+    local = ["import blocks"] * ("blocks." in code)
+    local += ["from runtime.activations import Activations"] * ("Activations(" in code)
     for section in (
         standard,
         ["import torch"] * bool(shapes),
-        ["# isort: split", "import blocks"] * ("blocks." in code),
+        ["# isort: split", *local] * bool(local),
         [f"from . import stage_{base.index}"] if base else [],
     ):
         out.add(*([""] * bool(section)), *section)
@@ -142,6 +145,8 @@ def _init(out: Lines, step: Step, used: set[str]) -> None:
         stage = plus('mesh["pp"].index', offset) if abs(offset) == 1 else peer
         return f"mesh.link({stage})"
 
+    tier = offloaded(step.program).activations
+    parked = f"lambda: Activations(model.tiers, {literal(tier).text})"
     named = named_buckets(step.graph, step.stage)
     fields = {
         "model": "model",
@@ -151,7 +156,7 @@ def _init(out: Lines, step: Step, used: set[str]) -> None:
         "device": "mesh.device",
         **{axis: f"mesh[{literal(axis).text}]" for axis, _ in step.graph.mesh.axes},
         **{step.link(peer): link(peer) for peer in step.peers},
-        "saved": "defaultdict(dict)",
+        "saved": f"defaultdict({'dict' if tier == 'none' else parked})",
     }
     remarks = {
         "buckets": "the parameters of each call, in order",

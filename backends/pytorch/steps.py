@@ -14,11 +14,13 @@ from shardwright.ir.program import (
     Run,
     StartExchange,
     SumCopies,
+    SumReplicas,
     SumTied,
     Sweep,
     Update,
     WaitExchange,
     message_types,
+    scales_loss,
 )
 
 _SECTIONS = (
@@ -81,6 +83,8 @@ class Step:
                     out.remark("by micro-batch, from when they are made until they are used")
             if self.has_loss:
                 out.add("loss = 0.0")
+                if scales_loss(self.graph):
+                    out.add("d_loss = batch.loss_scale * self.optimizer.loss_scale.value")
             out.extend(body)
 
     def _crosses(self, phase: Phase, cut: int) -> bool:
@@ -109,7 +113,9 @@ class Step:
             case WaitExchange(peer):
                 return Statement(f"self.{self.link(peer)}.wait()")
             case BucketOp():
-                return Statement(routines.bucket_op(instruction))
+                return Statement(routines.move(instruction))
+            case SumReplicas():
+                return Statement("self.model.sum_replicas()")
             case SumCopies(axis):
                 return Statement(f"self.model.sum_copies({literal(axis).text})")
             case SumTied(bucket):
@@ -133,7 +139,7 @@ class Step:
         if is_last and phase == "forward":
             assignment = "loss += "
         elif is_last and phase == "backward":
-            arguments.append("batch.loss_scale")
+            arguments.append("d_loss" if scales_loss(self.graph) else "batch.loss_scale")
         template = f"{assignment}self.{method}({', '.join(arguments)})"
         return Statement(template, (run.micro_batch,) * template.count("{}"), phase)
 

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from .boxes import whole_box
-from .errors import UsageError
+from .errors import DiskError, UsageError
 from .mesh import Mesh
-from .storage import Piece, read_metadata, read_pieces, write_pieces
+from .storage import Piece, read_metadata, read_pieces, unwritable, write_pieces
+from .stores import Part
 
 VERSION = 1
 RECORD = "checkpoint.json"
@@ -63,12 +64,14 @@ class CheckpointReader:
         """One whole tensor, on the CPU."""
         stored = self.tensors[name]
         tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
-        self.read_into([Piece(name, stored.size, [whole_box(stored.size)], tensor.view(-1))])
+        self.read_into([Piece(name, stored.size, [whole_box(stored.size)], Part.of(tensor))])
         return tensor
 
     def read_into(self, pieces: Iterable[Piece]) -> None:
         try:
             read_pieces(self.path, self._metadata, pieces)
+        except DiskError:  # the fault is in where they go
+            raise
         except Exception as cause:
             raise DamagedCheckpoint(self.path, cause) from cause
 
@@ -127,16 +130,27 @@ def write_checkpoint(
     """Called by all ranks. The folder gets its name once it is whole; only then do old ones go."""
     final = run / "checkpoints" / f"step-{record['step']}"
     partial = _partial(final)
-    write_pieces(partial, pieces, alone=mesh.size == 1)
-    with mesh.together():
-        if mesh.rank == 0:
-            with (partial / RECORD).open("w", encoding="utf-8") as file:
-                json.dump({"version": VERSION, **record}, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.rename(final)
-            for old in list(list_checkpoints(run).values())[:-keep]:
-                shutil.rmtree(old.rename(_partial(old)))
+    try:
+        write_pieces(partial, pieces, alone=mesh.size == 1)
+        with mesh.together():
+            if mesh.rank == 0:
+                _publish(partial, final, record)
+                for old in list(list_checkpoints(run).values())[:-keep]:
+                    shutil.rmtree(old.rename(_partial(old)))
+    except DiskError:
+        shutil.rmtree(partial, ignore_errors=True)  # it may be what fills the disk
+        raise
+
+
+def _publish(partial: Path, final: Path, record: Mapping[str, Any]) -> None:
+    try:
+        with (partial / RECORD).open("w", encoding="utf-8") as file:
+            json.dump({"version": VERSION, **record}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.rename(final)
+    except OSError as error:
+        raise unwritable(partial, error) from None
 
 
 def tidy_checkpoints(run: Path, step: int) -> None:

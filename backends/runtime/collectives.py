@@ -1,8 +1,10 @@
-"""The two collectives whose names differ between torch releases.
+"""All-gather and reduce-scatter, with no temporary the size of the data on any backend.
 
 Both take flat, contiguous tensors, the longer being one of the shorter for each rank of the group.
+gloo's own forms copy all of it first, so there they are made of sends and receives.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -12,12 +14,57 @@ _RENAMED = hasattr(dist, "all_gather_single")  # torch 2.13 deprecates the older
 _ALL_GATHER = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
 _REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor"
 
+INBOX = 2**20
+"""The most elements that a reduce-scatter over gloo receives before it adds them."""
+
+
+class _Batch:
+    """Transfers that are awaited as one."""
+
+    def __init__(self, works: Sequence[Any] = ()) -> None:
+        self._works = works
+
+    def wait(self) -> None:
+        for work in self._works:
+            work.wait()
+
 
 def all_gather(output: Tensor, input: Tensor, group: Any, async_op: bool = False) -> Any:
     """Fill `output` with every rank's `input`, which may be this rank's slice of `output`."""
-    return getattr(dist, _ALL_GATHER)(output, input, group=group, async_op=async_op)
+    if dist.get_backend(group) != "gloo":
+        return getattr(dist, _ALL_GATHER)(output, input, group=group, async_op=async_op)
+    own, others = _slices(output, group)
+    own.copy_(input)
+    batch = _exchange(dict.fromkeys(others, input), others, group)
+    return batch if async_op else batch.wait()
 
 
 def reduce_scatter(output: Tensor, input: Tensor, group: Any, async_op: bool = False) -> Any:
     """Sum `input` over the ranks and put this rank's slice in `output`, which may be that slice."""
-    return getattr(dist, _REDUCE_SCATTER)(output, input, group=group, async_op=async_op)
+    if dist.get_backend(group) != "gloo":
+        return getattr(dist, _REDUCE_SCATTER)(output, input, group=group, async_op=async_op)
+    own, others = _slices(input, group)
+    output.copy_(own)
+    length = max(1, min(len(output), INBOX // len(others)))
+    inbox = input.new_empty(len(others), length)
+    for start in range(0, len(output), length):
+        sums = output[start : start + length]
+        sent = {peer: theirs[start : start + length] for peer, theirs in others.items()}
+        received = dict(zip(others, inbox[:, : len(sums)], strict=True))
+        _exchange(sent, received, group).wait()
+        for terms in received.values():
+            sums.add_(terms)
+    return _Batch() if async_op else None
+
+
+def _slices(whole: Tensor, group: Any) -> tuple[Tensor, dict[int, Tensor]]:
+    """This rank's slice, and the others' by their global rank."""
+    ranks = dist.get_process_group_ranks(group)
+    slices = dict(zip(ranks, whole.tensor_split(len(ranks)), strict=True))
+    return slices.pop(dist.get_rank()), slices
+
+
+def _exchange(send: dict[int, Tensor], receive: dict[int, Tensor], group: Any) -> _Batch:
+    operations = [dist.P2POp(dist.irecv, tensor, peer, group) for peer, tensor in receive.items()]
+    operations += [dist.P2POp(dist.isend, tensor, peer, group) for peer, tensor in send.items()]
+    return _Batch(dist.batch_isend_irecv(operations))

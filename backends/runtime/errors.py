@@ -1,11 +1,15 @@
-"""The error for a mistake in what the user gave, as opposed to a fault in the program."""
+"""Errors that are reported in words, as opposed to faults in the program."""
 
 
-class UsageError(Exception):
-    """The user's input is wrong. train.py prints it once and exits with status 2.
+class Problem(Exception):
+    """train.py prints it once and exits with its `status`.
 
     `at` is the place: a file, a flag or a setting's key.
     """
+
+    status = 1
+    is_shared = False
+    """Whether all ranks are known to raise it together."""
 
     def __init__(
         self,
@@ -29,6 +33,17 @@ class UsageError(Exception):
             if text:
                 lines.append(f"  = {label}: " + text.replace("\n", "\n          "))
         return "\n".join(lines)
+
+
+class UsageError(Problem):
+    """The user's input is wrong. All ranks find that out at once."""
+
+    status = 2
+    is_shared = True
+
+
+class DiskError(Problem):
+    """A disk is full or failing. The weights may be half updated, so they must not be saved."""
 
 
 def counted(number: int, noun: str, plural: str = "s", *, zero: str = "0") -> str:

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import torch
 
-from .errors import UsageError, counted
+from .errors import Problem, UsageError, counted
 from .layout import Layout
 
 
@@ -109,14 +109,14 @@ def choose_device(requested: str | None) -> torch.device:
 
 
 @contextmanager
-def exit_on_usage_error() -> Iterator[None]:
-    """Turn a `UsageError` into one message on each machine and exit status 2."""
+def exit_on_problem() -> Iterator[None]:
+    """Turn a `Problem` into one message on each machine and its exit status."""
     try:
         yield
-    except UsageError as error:
+    except Problem as error:
         if _is_first_to_report():
             print(error, file=sys.stderr, flush=True)
-        raise SystemExit(2) from None
+        raise SystemExit(error.status) from None
 
 
 def _is_first_to_report() -> bool:

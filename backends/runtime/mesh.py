@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .errors import UsageError
+from . import collectives
+from .errors import Problem
 from .layout import Layout
 
 TIMEOUT = timedelta(minutes=30)  # NCCL's 10 minutes are too few to read a large model
@@ -81,11 +82,20 @@ class Mesh:
         self._sizes: dict[str, int] = dict(layout["mesh"])
         self.size = math.prod(self._sizes.values())
         self.rank = dist.get_rank() if self.size > 1 else 0
-        self._axes = {name: self._new_axis(name, range(n)) for name, n in self._sizes.items()}
+        self._axes = {name: self._new_axis(name, [range(n)]) for name, n in self._sizes.items()}
+
+        dp = self["dp"]
+        size = layout["zero_group"] or dp.size
+        self.zero_group, self.zero_replicas = dp, Axis()
+        """The neighbours with which this rank shares one copy, and its counterparts in others."""
+        if size < dp.size:
+            ranks = range(dp.size)
+            self.zero_group = self._new_axis("dp", [ranks[n : n + size] for n in ranks[::size]])
+            self.zero_replicas = self._new_axis("dp", [ranks[n::size] for n in range(size)])
 
         stages = layout["stages"]
         ties = {tuple(sorted(bucket["stages"])) for stage in stages for bucket in stage["buckets"]}
-        self._ties = {tie: self._new_axis("pp", tie) for tie in sorted(ties) if len(tie) > 1}
+        self._ties = {tie: self._new_axis("pp", [tie]) for tie in sorted(ties) if len(tie) > 1}
 
         pp = self["pp"]
         self._links = {
@@ -116,9 +126,11 @@ class Mesh:
         """
         probe = torch.zeros(1, device=self.device)
         self.sum(probe)
-        for axis in (*self._axes.values(), *self._ties.values()):
+        zero = self.zero_group, self.zero_replicas
+        for axis in dict.fromkeys((*self._axes.values(), *zero, *self._ties.values())):
             if axis.size > 1:
                 dist.all_reduce(probe, group=axis.group)
+                collectives.all_gather(probe.new_empty(axis.size), probe, axis.group)
         for link in self._links.values():
             link.exchange(send=[probe], receive=[(probe.shape, probe.dtype)])
 
@@ -137,14 +149,14 @@ class Mesh:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """All ranks leave this block together: if one raises a `UsageError`, all raise it.
+        """All ranks leave this block together: if one raises a `Problem`, all raise it.
 
         The block itself must not communicate, since a rank may drop out anywhere in it.
         """
         error = None
         try:
             yield
-        except UsageError as raised:
+        except Problem as raised:
             error = raised
         culprit = self.max(-1 if error is None else self.rank)
         if culprit >= 0:
@@ -152,6 +164,7 @@ class Mesh:
             if self.size > 1:
                 dist.broadcast_object_list(errors, src=culprit)
             assert errors[0] is not None
+            errors[0].is_shared = True
             raise errors[0]
 
     def print(self, message: str) -> None:
@@ -163,14 +176,14 @@ class Mesh:
         sizes = list(self._sizes.values())
         return math.prod(sizes[list(self._sizes).index(name) + 1 :])
 
-    def _new_axis(self, name: str, indices: Sequence[int]) -> Axis:
-        """Make a group of the ranks at `indices` on each line along an axis; return this rank's."""
+    def _new_axis(self, name: str, groups: Sequence[Sequence[int]]) -> Axis:
+        """Group the ranks at these indices on each line along an axis; return this rank's group."""
         axis = Axis()
-        if len(indices) == 1:
+        if len(groups[0]) == 1:
             return axis
         stride = self._stride(name)
         for first in range(self.size):
-            if first // stride % self._sizes[name] == 0:
+            for indices in groups if first // stride % self._sizes[name] == 0 else ():
                 ranks = [first + index * stride for index in indices]
                 group = dist.new_group(ranks, timeout=TIMEOUT)
                 if self.rank in ranks:
@@ -198,8 +211,9 @@ def connect(layout: Layout, device: torch.device) -> Iterator[Mesh]:
     mesh.warm_up()
     try:
         yield mesh
-    except (UsageError, SystemExit):
-        # All ranks raise these at once. After any other failure, teardown could wait forever.
-        dist.destroy_process_group()
+    except (Problem, SystemExit) as stop:
+        # Unless all ranks leave at once, teardown could wait forever.
+        if isinstance(stop, SystemExit) or stop.is_shared:
+            dist.destroy_process_group()
         raise
     dist.destroy_process_group()

@@ -1,15 +1,17 @@
 """What one rank holds of the model: its stage's buckets and buffers."""
 
-import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
 from .boxes import whole_box
-from .buckets import Bucket, Share
+from .buckets import Bucket
+from .flat import Share
 from .layout import Entry, Layout, is_saved
-from .mesh import Mesh
+from .mesh import Axis, Mesh
+from .stores import Part, Tiers
 
 if TYPE_CHECKING:
     from .initial import InitialWeights
@@ -18,24 +20,31 @@ if TYPE_CHECKING:
 class Model:
     """Allocates this rank's tensors. They are zero until initialised or loaded."""
 
-    def __init__(self, mesh: Mesh, layout: Layout) -> None:
+    def __init__(self, mesh: Mesh, layout: Layout, offload_path: str | None = None) -> None:
         self._mesh = mesh
         self.entries: dict[str, Entry] = layout["parameters"]
+        self.tiers = Tiers(mesh.device, layout["staging"], offload_path)
         specs = layout["stages"][mesh["pp"].index]["buckets"]
 
         used = dict.fromkeys(name for spec in specs for name in spec["tensors"].values())
-        whole = [
-            self._whole(name, mesh.device)
+        buffers = {
+            name: self._zeros(name, mesh.device)
             for name in used
             if self.entries[name]["role"] == "buffer"
-        ]
-        buffers = {share.name: share.weights.view(share.entry["shape"]) for share in whole}
-        if mesh.rank == 0:
-            whole += [self._whole(name, torch.device("cpu")) for name in _unowned(layout)]
+        }
+        unowned = _unowned(layout) if mesh.rank == 0 else []
+        whole = [*buffers.items(), *((n, self._zeros(n, torch.device("cpu"))) for n in unowned)]
 
-        self.buckets = [Bucket(mesh, spec, self.entries, buffers) for spec in specs]
-        self.shares = [share for bucket in self.buckets for share in bucket.shares] + whole
-        self._by_name = {bucket.name: bucket for bucket in self.buckets}
+        self._by_name: dict[str, Bucket] = {}
+        for spec in specs:
+            first = self._by_name.get(spec["beside"])
+            bucket = Bucket(mesh, self.tiers, spec, self.entries, buffers, first)
+            self._by_name[bucket.name] = bucket
+        self.buckets = list(self._by_name.values())
+        self.shares = [share for bucket in self.buckets for share in bucket.shares]
+        self.shares += [
+            Share(n, self.entries[n], [whole_box(t.shape)], Part.of(t)) for n, t in whole
+        ]
 
     def bucket(self, name: str) -> Bucket:
         return self._by_name[name]
@@ -44,36 +53,64 @@ class Model:
         """Read this rank's starting values; when resuming, only those that no checkpoint has."""
         for share in self.shares:
             if not (resuming and is_saved(share.entry)):
-                for box in share.boxes:
-                    values = initial.read(share.name, share.entry, box.offsets, box.sizes)
-                    box.view(share.weights).copy_(values)
+                with share.weights.open("rw") as weights:
+                    for box in share.boxes:
+                        values = initial.read(share.name, share.entry, box.offsets, box.sizes)
+                        box.view(weights).copy_(values)
+        for bucket in self.buckets:
+            bucket.round_masters()
 
-    def sum_copies(self, axis: str) -> None:
-        """Sum over `axis` the gradients of which each rank has computed a part, in one message."""
-        grads = [
-            share.grads
-            for share in self.shares
-            if share.grads is not None and axis in share.entry["copies"]
-        ]
-        if grads and self._mesh[axis].size > 1:
-            packed = torch.cat(grads)
-            dist.all_reduce(packed, group=self._mesh[axis].group)
-            torch._foreach_copy_(grads, packed.split([grad.numel() for grad in grads]))
+    def sum_replicas(self) -> None:
+        """Sum each slice of the gradients over the ZeRO groups."""
+        for bucket in self.buckets:
+            self._sum_bucket(bucket, bucket.replicas)
 
     def sum_tied(self, bucket: Bucket) -> None:
         """Sum a bucket's gradients over the stages that hold it."""
-        if bucket.owned_grads is not None and bucket.stages.size > 1:
-            dist.all_reduce(bucket.owned_grads, group=bucket.stages.group)
+        self._sum_bucket(bucket, bucket.stages)
+
+    def sum_copies(self, axis: str) -> None:
+        """Sum over `axis` the gradients of which each rank has computed a part, in one message."""
+        parts = [s.grads for s in self.shares if s.grads and axis in s.entry["copies"]]
+        if parts and self._mesh[axis].size > 1:
+            self._sum_through_device(parts, self._mesh[axis])
 
     def zero_grads(self) -> None:
         for bucket in self.buckets:
             bucket.zero_grads()
 
-    def _whole(self, name: str, device: torch.device) -> Share:
+    def close(self) -> None:
+        self.tiers.close()
+
+    def _sum_bucket(self, bucket: Bucket, axis: Axis) -> None:
+        if (sums := bucket.owned_grads) is None or axis.size == 1:
+            return
+        for window in bucket.windows(sums):
+            if sums.offloaded:
+                self._sum_through_device([Part(sums, window)], axis)
+            else:
+                with sums.open(window, "rw") as values:
+                    dist.all_reduce(values, group=axis.group)
+
+    def _sum_through_device(self, parts: Sequence[Part], axis: Axis) -> None:
+        lengths = [part.span.stop - part.span.start for part in parts]
+        packed = torch.empty(sum(lengths), device=self._mesh.device)
+        pairs = list(zip(parts, packed.split(lengths), strict=True))
+        for part, piece in pairs:
+            with part.open("r") as values:
+                piece.copy_(values)
+        dist.all_reduce(packed, group=axis.group)
+        for part, piece in pairs:
+            with part.open("w") as values:
+                values.copy_(piece)
+
+    def _zeros(self, name: str, device: torch.device) -> torch.Tensor:
         entry = self.entries[name]
         dtype = getattr(torch, entry["dtype"])
-        flat = torch.zeros(math.prod(entry["shape"]), dtype=dtype, device=device)
-        return Share(name, entry, [whole_box(entry["shape"])], flat)
+        is_master = entry["role"] != "buffer" and dtype.is_floating_point
+        return torch.zeros(
+            entry["shape"], dtype=torch.float32 if is_master else dtype, device=device
+        )
 
 
 def _unowned(layout: Layout) -> list[str]:

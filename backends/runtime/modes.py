@@ -1,5 +1,8 @@
 """Which settings go with which optimizer or schedule. The compiler reads this table too."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 USED_ONLY_BY = {
     "betas": ("name", ("adamw", "adam")),
     "eps": ("name", ("adamw", "adam")),
@@ -8,3 +11,10 @@ USED_ONLY_BY = {
     "min_lr": ("schedule", ("linear", "cosine", "wsd")),
 }
 """Optimizer settings that take effect only where another one has one of some values."""
+
+
+def moment_kinds(options: Mapping[str, Any]) -> Sequence[str]:
+    """The tensors that the optimizer keeps for each parameter, by `torch.optim`'s names."""
+    if options["name"] == "sgd":
+        return ["momentum_buffer"] if options["momentum"] else []
+    return ["exp_avg", "exp_avg_sq"]

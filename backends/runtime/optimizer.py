@@ -1,24 +1,33 @@
-"""AdamW, Adam and SGD over the parts of the parameters that this rank owns.
+"""The step: the gradient's norm over all ranks, then an update of the parts that this one owns.
 
-The updates are the fused kernels of `torch.optim`. Called directly they also clip, and skip a
-non-finite step, in the same pass and with no value leaving the device.
+State on the device is stepped a bucket at a time. Offloaded state is stepped page by page in the
+lanes, so that one page's reads and writes run under another's arithmetic.
 """
 
 import difflib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .buckets import Share
+from .buckets import Bucket
 from .errors import UsageError
+from .flat import Share
+from .lanes import Lane, wait_all
 from .layout import Entry
+from .loss_scale import LossScale
 from .mesh import Mesh
 from .model import Model
+from .modes import moment_kinds
 from .schedule import learning_rate
+from .stores import DiskStore, Mode, Part, Store
+from .updates import Step, update
 
 NORM_CHUNK = 2**18
 """In float32 on the CPU, the norm of 30M elements is off by 1e-3; by chunks of this size, 1e-6."""
@@ -31,15 +40,22 @@ class StepResult:
     loss: Tensor
     grad_norm: Tensor
     lr: float
+    loss_scale: Tensor | None = None
 
 
-@dataclass
-class _Group:
-    """Shares with the same rate and decay, as the lists that the fused kernels take."""
+@dataclass(frozen=True)
+class _Trained:
+    """A bucket with gradients, and its trained shares by the start of the window they lie in."""
 
-    weights: list[Tensor] = field(default_factory=list)
-    grads: list[Tensor] = field(default_factory=list)
-    moments: dict[str, list[Tensor]] = field(default_factory=dict)
+    bucket: Bucket
+    grads: Store
+    moments: list[Store]
+    windows: list[slice]
+    shares: Mapping[int, list[Share]]
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.grads.offloaded or self.bucket.owned_weights.offloaded
 
 
 class Optimizer:
@@ -48,93 +64,130 @@ class Optimizer:
         self._model = model
         self._settings = settings
         self._options = options = settings["optimizer"]
+        self._rules = parameter_rules(options, model.entries)
         self.steps = 0
         """Steps taken, skipped ones included: the position in the schedule."""
         self.updates = torch.zeros((), device=mesh.device)
         """Steps that changed the weights, for Adam's bias correction."""
-        self.moments: list[tuple[str, Share, Tensor]] = []
-        """The state, as (kind, share, a tensor laid out like the share)."""
+        self.loss_scale: LossScale | None = None
+        if settings["train"]["precision"] == "fp16":
+            self.loss_scale = LossScale(settings["train"]["loss_scale"], mesh.device)
 
-        rules = parameter_rules(options, model.entries)
-        self._groups: dict[tuple[float, float], _Group] = {}
-        self._counted = [torch.zeros(1, device=mesh.device)]  # a rank may have nothing to train
-        for share in model.shares:
-            if share.grads is None:
-                continue
-            group = self._groups.setdefault(rules[share.name], _Group())
-            group.weights.append(share.weights)
-            group.grads.append(share.grads)
-            for kind in moment_kinds(options):
-                moment = torch.zeros_like(share.weights)
-                group.moments.setdefault(kind, []).append(moment)
-                self.moments.append((kind, share, moment))
-            # Replicas divide the norm among them, so each element is counted once.
-            counted = share.grads
-            for axis in share.replicas:
-                counted = counted.tensor_split(axis.size)[axis.index]
-            if counted.numel():
-                self._counted += counted.split(NORM_CHUNK)
+        self._trained = [self._add(b, b.owned_grads) for b in model.buckets if b.owned_grads]
+        self._on_host = any(each.grads.offloaded for each in self._trained)
+        self.moments: list[tuple[str, Share, Part]] = [
+            (kind, share, Part(store, share.weights.span))
+            for each in self._trained
+            for share in each.bucket.shares
+            if share.grads
+            for kind, store in zip(moment_kinds(options), each.moments, strict=True)
+        ]
+        """The state, as (kind, share, a part laid out like the share)."""
+
+    def _add(self, bucket: Bucket, grads: Store) -> _Trained:
+        tiers, tier, length = self._model.tiers, bucket.optimizer_tier, bucket.flat.trained_length
+        moments = [tiers.zeros(tier, length) for _ in moment_kinds(self._options)]
+        windows = [
+            slice(window.start, min(window.stop, length))
+            for window in bucket.windows(grads, bucket.owned_weights)
+            if window.start < length
+        ]
+        shares: dict[int, list[Share]] = defaultdict(list)
+        for share in (share for share in bucket.shares if share.grads):
+            start = share.weights.span.start
+            shares[start - start % windows[0].stop].append(share)
+        return _Trained(bucket, grads, moments, windows, shares)
 
     def step(self, loss: Tensor | None) -> StepResult:
         """Update the weights from the summed gradients, and zero those for the next step.
 
         `loss` is this rank's part of the step's loss, or None on a stage that has none.
         """
-        squares = torch.stack(torch._foreach_norm(self._counted)).square().sum()
+        norms = self._each_window(self._norms, lambda each: each.grads.offloaded)
+        squares = torch.cat([*norms, torch.zeros(1, device=self._device())]).square().sum()
+        squares = squares.to(self._mesh.device, non_blocking=True)
         if loss is None or self._mesh["tp"].index:
             loss = torch.zeros_like(squares)
         totals = torch.stack([loss.to(squares.dtype), squares])
         self._mesh.sum(totals)
         loss, norm = totals[0], totals[1].sqrt()
-
         skip = totals.isfinite().all().logical_not().float()
-        limit = self._settings["train"]["grad_clip"]
-        divisor = None if limit is None else ((norm + 1e-6) / limit).clamp(min=1.0).float()
+
+        scale = divisor = None
+        if self.loss_scale:
+            scale = divisor = self.loss_scale.value
+            norm = norm / scale
+            self.loss_scale.update(skip)
+        if (limit := self._settings["train"]["grad_clip"]) is not None:
+            divisor = ((norm + 1e-6) / limit).clamp(min=1.0) * (1 if scale is None else scale)
         self.steps += 1
         self.updates += 1 - skip
         lr = learning_rate(self.steps, self._settings)
-        update = self._sgd if self._options["name"] == "sgd" else self._adam
-        for (lr_scale, decay), group in self._groups.items():
-            update(group, lr=lr * lr_scale, weight_decay=decay, grad_scale=divisor, found_inf=skip)
+        # To step on the host, it must wait here for the device.
+        step = Step(lr, self.updates, divisor, skip).to(self._device())
+        self._each_window(partial(self._update, step), lambda each: each.is_streamed)
         self._model.zero_grads()
-        return StepResult(loss, norm, lr)
+        return StepResult(loss, norm, lr, scale)
 
-    def _adam(self, group: _Group, **arguments: Any) -> None:
-        kernel = torch._fused_adamw_ if self._options["name"] == "adamw" else torch._fused_adam_
-        kernel(
-            group.weights,
-            group.grads,
-            group.moments["exp_avg"],
-            group.moments["exp_avg_sq"],
-            [],
-            [self.updates] * len(group.weights),
-            beta1=self._options["betas"][0],
-            beta2=self._options["betas"][1],
-            eps=self._options["eps"],
-            amsgrad=False,
-            maximize=False,
-            **arguments,
-        )
+    def _device(self) -> torch.device:
+        return torch.device("cpu") if self._on_host else self._mesh.device
 
-    def _sgd(self, group: _Group, **arguments: Any) -> None:
-        torch._fused_sgd_(
-            group.weights,
-            group.grads,
-            group.moments.get("momentum_buffer", []),
-            momentum=self._options["momentum"],
-            dampening=0.0,
-            nesterov=False,
-            maximize=False,
-            is_first_step=False,  # without dampening, a zeroed buffer gives the same first step
-            **arguments,
-        )
+    def _each_window(
+        self, job: Callable[..., Any], in_lanes: Callable[[_Trained], bool]
+    ) -> list[Any]:
+        """The results of `job(bucket, window, lane)`, in a fixed order."""
+        lanes, results, transfers = self._model.tiers.lanes, [], []
+        for each in self._trained:
+            if in_lanes(each):
+                transfers.append(lanes.start(partial(job, each), each.windows))
+            else:
+                results += [job(each, window, None) for window in each.windows]
+        return results + wait_all(transfers)
+
+    def _norms(self, trained: _Trained, window: slice, lane: Lane | None) -> Tensor:
+        with trained.grads.open(window, "r", lane.buffers[0] if lane else None) as grads:
+            chunks = [grads.new_zeros(1)]
+            for share in trained.shares[window.start]:
+                counted = _within(grads, window, share)
+                for axis in share.replicas:  # they divide the work, so each element counts once
+                    counted = counted.tensor_split(axis.size)[axis.index]
+                chunks += counted.split(NORM_CHUNK) if len(counted) else ()
+            return torch.stack(torch._foreach_norm(chunks))
+
+    def _update(self, step: Step, trained: _Trained, window: slice, lane: Lane | None) -> None:
+        bucket, buffers = trained.bucket, list(lane.buffers if lane else ())
+        visits_device = bucket.masters.offloaded and not self._on_host
+
+        def opened(store: Store, mode: Mode) -> Tensor:
+            buffer = buffers.pop() if isinstance(store, DiskStore) else None
+            return stack.enter_context(store.open(window, mode, buffer))
+
+        with ExitStack() as stack:
+            grads = opened(trained.grads, "r")
+            if lane and visits_device:
+                masters = lane.on_device[: len(grads)]
+                bucket.masters.load(window, masters, lane.buffers[-1])
+            else:
+                masters = opened(bucket.masters, "rw")
+            flats = [masters, grads, *(opened(moment, "rw") for moment in trained.moments)]
+
+            by_rule: dict[tuple[float, float], list[Share]] = defaultdict(list)
+            for share in trained.shares[window.start]:
+                by_rule[self._rules[share.name]].append(share)
+            for rule, shares in by_rule.items():
+                tensors = [[_within(flat, window, share) for share in shares] for flat in flats]
+                update(self._options, step, rule, tensors)
+
+            if lane and (visits_device or bucket.masters is not bucket.owned_weights):
+                # If the last buffer is in use, it holds the gradients, which are done with.
+                bucket.owned_weights.save(window, masters, lane.buffers[-1])
+            elif bucket.masters is not bucket.owned_weights:
+                opened(bucket.owned_weights, "w").copy_(masters)
 
 
-def moment_kinds(options: Mapping[str, Any]) -> Sequence[str]:
-    """The tensors that the optimizer keeps for each parameter, by `torch.optim`'s names."""
-    if options["name"] == "sgd":
-        return ["momentum_buffer"] if options["momentum"] else []
-    return ["exp_avg", "exp_avg_sq"]
+def _within(flat: Tensor, window: slice, share: Share) -> Tensor:
+    span = share.weights.span
+    return flat[span.start - window.start : span.stop - window.start]
 
 
 def parameter_rules(

@@ -94,6 +94,7 @@ class Run:
             self._save()
         if kind is None and self._metrics:
             print(self._closing_words(self._metrics), flush=True)
+        self._state.model.close()
         if self._lock:
             self._lock.close()
 
@@ -111,7 +112,10 @@ class Run:
         loss, grad_norm = result.loss.item(), result.grad_norm.item()  # waits for the device
         seconds = time.perf_counter() - self._step_started
         skipped = not (math.isfinite(loss) and math.isfinite(grad_norm))
-        if skipped:
+        scale = {} if result.loss_scale is None else {"loss_scale": result.loss_scale.item()}
+        scaler = state.optimizer.loss_scale
+        is_expected = scaler and math.isfinite(loss) and scaler.can_fall(scale["loss_scale"])
+        if skipped and not is_expected:
             self._on_nonfinite(f"step {state.step + 1} has loss {loss} and grad_norm {grad_norm}")
 
         state.step += 1
@@ -127,6 +131,7 @@ class Run:
                 "total_tokens": state.tokens,
                 "step_seconds": seconds,
                 "tokens_per_second": batch.tokens / seconds,
+                **scale,
             }
             self._metrics.write(line | {"skipped": True} if skipped else line)
 

@@ -6,11 +6,13 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .errors import UsageError
-from .modes import USED_ONLY_BY
+from .modes import USED_ONLY_BY, moment_kinds
 from .schedule import DECAYS
 from .tokens import is_token_file
 
@@ -63,6 +65,7 @@ _TEXT = _Kind("a path", lambda v: isinstance(v, str) and v != "")
 LAUNCH_SETTINGS = {
     # These leave the graph as it is. All others are compiled into the program.
     "model.weights": _optional(_TEXT),
+    "memory.offload.path": _TEXT,
     "train.steps": _whole(1),
     "train.epochs": _optional(_POSITIVE),
     "train.grad_clip": _optional(_POSITIVE),
@@ -109,6 +112,10 @@ def read_settings(program: Path, overrides: Sequence[str] = ()) -> Settings:
     for override in overrides:
         _apply(settings, override)
     _check_optimizer(settings["optimizer"], compiled)
+    is_planned = settings["memory"]["budget"] or settings["memory"]["host_budget"]
+    if is_planned and len(moment_kinds(settings["optimizer"])) > len(moment_kinds(compiled)):
+        cause = next(o for o in overrides if re.match(r"\+*optimizer\.(name|momentum)=", o))
+        raise _needs_compiling(settings, cause, "this optimizer needs more memory than was planned")
     return settings
 
 
@@ -155,12 +162,15 @@ def _apply(settings: Settings, override: str) -> None:
             raise _needs_compiling(settings, override, "text is tokenised by the compiler")
         settings["data"]["prepared"]["files"] = paths
         value = paths[0] if isinstance(value, str) else paths
-    elif key == "model.weights" and value is not None:
+    elif key == "memory.offload.path" and known[key] is None:
+        raise _needs_compiling(settings, override, "this program offloads nothing to disk")
+    elif key in ("model.weights", "memory.offload.path") and value is not None:
         value = _absolute(value)
-    section, name = key.split(".")
-    settings[section][name] = value
+    *parents, name = key.split(".")
+    section = reduce(getitem, parents, settings)
+    section[name] = value
     if key in _REPLACES:
-        settings[section][_REPLACES[key]] = None
+        section[_REPLACES[key]] = None
 
 
 def _check_optimizer(options: Mapping[str, Any], compiled: Mapping[str, Any]) -> None:

@@ -10,9 +10,12 @@ from .data import Loader
 from .errors import UsageError
 from .layout import is_saved
 from .model import Model
-from .optimizer import Optimizer, moment_kinds
+from .modes import moment_kinds
+from .optimizer import Optimizer
 from .settings import Settings, flatten
 from .storage import Piece
+
+_FIRST_SCALE = "train.loss_scale.initial"
 
 
 @dataclass
@@ -36,10 +39,11 @@ class State:
 
     def record(self) -> dict[str, Any]:
         """The rest, as JSON. It is the same on every rank."""
-        entries = self.model.entries
+        entries, scale = self.model.entries, self.optimizer.loss_scale
         return {
             "step": self.step,
             "updates": int(self.optimizer.updates.item()),
+            "loss_scale": scale and scale.record(),
             "tokens": self.tokens,
             "data": {"position": self.loader.position, "corpus": self.loader.corpus.fingerprint()},
             "weights": {n: {"aliases": e["aliases"]} for n, e in entries.items() if is_saved(e)},
@@ -54,7 +58,8 @@ class State:
         notes = [
             f"{key}: {json.dumps(before.get(key))} -> {json.dumps(now.get(key))}"
             for key in now | before
-            if before.get(key) != now.get(key)
+            # A setting that an earlier release did not have is no difference.
+            if before.get(key) != now.get(key) and (key in before or key.startswith("model."))
         ]
 
         same_corpus = record["data"]["corpus"] == self.loader.corpus.fingerprint()
@@ -83,6 +88,9 @@ class State:
         if not all(moments):
             notes.append(f"{moments.count(False)} optimizer moments were not saved and start at 0")
         self.optimizer.updates.fill_(record["updates"] if any(moments) else 0)
+        same_start = before.get(_FIRST_SCALE) == now[_FIRST_SCALE]
+        if self.optimizer.loss_scale and record.get("loss_scale") and same_start:
+            self.optimizer.loss_scale.restore(record["loss_scale"])
         self.step = self.optimizer.steps = record["step"]
         self.tokens = record["tokens"]
         checkpoint.read_into(piece for piece in self.pieces() if piece.name in checkpoint.tensors)

@@ -4,6 +4,7 @@ import math
 import pickle
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from torch.distributed.checkpoint.planner_helpers import (
 )
 
 from .boxes import Box
+from .errors import DiskError
+from .stores import Part
 
 
 class Piece(NamedTuple):
@@ -25,7 +28,7 @@ class Piece(NamedTuple):
     name: str
     shape: Sequence[int]
     boxes: Sequence[Box]
-    flat: Tensor
+    flat: Part
 
 
 def write_pieces(folder: Path, pieces: Iterable[Piece], *, alone: bool) -> None:
@@ -33,7 +36,24 @@ def write_pieces(folder: Path, pieces: Iterable[Piece], *, alone: bool) -> None:
     writer = _Writer(folder, per_thread_copy_ahead=0)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said of `no_dist`
-        dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), no_dist=alone)
+        try:
+            dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), no_dist=alone)
+        except dcp.CheckpointException as error:  # raised on all ranks, with each one's failure
+            cause, _ = next(iter(error.failures.values()))
+            if not isinstance(cause, DiskError | OSError):
+                raise
+            problem = cause if isinstance(cause, DiskError) else unwritable(folder, cause)
+            problem.is_shared = True
+            raise problem from None
+
+
+def unwritable(folder: Path, cause: OSError) -> DiskError:
+    return DiskError(
+        f"cannot write the checkpoint: {cause.strerror or cause}",
+        at=str(folder.parent),
+        note="the earlier checkpoints are untouched, and the run goes on from the last one",
+        help="free that disk, or lower checkpoint.keep",
+    )
 
 
 def read_pieces(folder: Path, metadata: dcp.Metadata, pieces: Iterable[Piece]) -> None:
@@ -88,44 +108,71 @@ class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """Leave the folder's path and a random id out of the index."""
 
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:  # torch.save hides a failed write behind its own clean-up
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
 
 class _SavePlanner(dcp.DefaultSavePlanner):
     def __init__(self, pieces: Iterable[Piece]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._items: list[dcp.WriteItem] = []
-        self._views: dict[MetadataIndex, Tensor] = {}
+        self._places: dict[MetadataIndex, tuple[Part, Box]] = {}
+        self._scratch = torch.empty(0, dtype=torch.uint8)
         for name, shape, boxes, flat in pieces:
             for box in boxes:
-                index = MetadataIndex(name, box.offsets)
-                data = TensorWriteData(_chunk(box), TensorProperties(flat.dtype), torch.Size(shape))
+                index, properties = (
+                    MetadataIndex(name, box.offsets),
+                    TensorProperties(flat.store.dtype),
+                )
+                data = TensorWriteData(_chunk(box), properties, torch.Size(shape))
                 self._items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-                self._views[index] = box.view(flat)
+                self._places[index] = flat, box
 
     def create_local_plan(self) -> dcp.SavePlan:
         return dcp.SavePlan(self._items)
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
-        # The writer copies any view of a larger storage, and keeps the copies to the end. Through
-        # DLPack the same memory is a storage of its own.
-        return torch.from_dlpack(self._views[index].cpu().contiguous())
+        """The writer is done with a tensor before it asks for the next, but keeps all to the end.
+
+        So each is a view of memory that exists anyway or is reused. Through DLPack the view is a
+        storage of its own, which the writer would otherwise copy.
+        """
+        part, box = self._places[index]
+        with part.open("r") as flat:
+            values = box.view(flat)
+        if not (values.is_cpu and values.is_contiguous()):
+            if len(self._scratch) < values.nbytes:
+                self._scratch = self._scratch.new_empty(max(values.nbytes, 2 * len(self._scratch)))
+            values = self._scratch[: values.nbytes].view(values.dtype).view(box.sizes).copy_(values)
+        return torch.from_dlpack(values)
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(self, metadata: dcp.Metadata, pieces: Iterable[Piece]) -> None:
         super().__init__()
         self._items: list[dcp.ReadItem] = []
-        self._views: dict[MetadataIndex, Tensor] = {}
+        self._places: dict[MetadataIndex, tuple[Part, Box]] = {}
+        self._open = ExitStack()
         for name, _, boxes, flat in pieces:
             stored = metadata.state_dict_metadata[name]
             assert isinstance(stored, dcp.TensorStorageMetadata)
             self._items += create_read_items_for_chunk_list(name, stored, list(map(_chunk, boxes)))
-            self._views |= {MetadataIndex(name, box.offsets): box.view(flat) for box in boxes}
+            self._places |= {MetadataIndex(name, box.offsets): (flat, box) for box in boxes}
 
     def create_local_plan(self) -> dcp.LoadPlan:
         return dcp.LoadPlan(self._items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._views[index]
+        part, box = self._places[index]
+        return box.view(self._open.enter_context(part.open("rw")))
+
+    def commit_tensor(self, read_item: dcp.ReadItem, tensor: Tensor) -> None:
+        self._open.close()
 
 
 def _chunk(box: Box) -> dcp.ChunkStorageMetadata:

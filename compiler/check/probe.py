@@ -56,7 +56,8 @@ class Probe:
         return [
             Piece(box.offsets, _copy(box.view(flat)))
             for share in self._shares[argument]
-            if (flat := getattr(share, request)) is not None
+            if (part := getattr(share, request)) is not None
+            for flat in [part.read()]
             for box in share.boxes
         ]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from shardwright.backends.runtime.optimizer import moment_kinds
+from shardwright.backends.runtime.modes import moment_kinds
 from shardwright.compiler.check.plan import Plan
 from shardwright.compiler.machine import host_memory
 from shardwright.ir.diagnostics import Location, UserError

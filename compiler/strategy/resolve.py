@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from torch import nn
 
-from shardwright.backends.runtime.optimizer import moment_kinds
+from shardwright.backends.runtime.modes import moment_kinds
 from shardwright.compiler.config import LoadedConfig
 from shardwright.compiler.dsl.patterns import ModuleTree
 from shardwright.compiler.machine import planned_device

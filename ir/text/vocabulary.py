@@ -14,6 +14,7 @@ from shardwright.ir.program import (
     Instruction,
     Message,
     Routine,
+    SavedOp,
     Sweep,
 )
 
@@ -52,7 +53,7 @@ def spell(name: str) -> str:
 # A record is a dataclass of a Program, written as a call: `run(forward, chunk=0, micro_batch=3)`.
 # Its `body`, if it has one, follows in braces.
 
-NAMED_BY_FIRST_FIELD = (BucketOp, Message)
+NAMED_BY_FIRST_FIELD = (BucketOp, SavedOp, Message)
 """`take_grads(head)` says as much as `bucket_op(take_grads, head)`."""
 
 

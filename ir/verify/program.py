@@ -5,6 +5,7 @@ from shardwright.ir.verify.program_buckets import verify_buckets
 from shardwright.ir.verify.program_dataflow import verify_dataflow
 from shardwright.ir.verify.program_flat import flatten
 from shardwright.ir.verify.program_rendezvous import verify_rendezvous
+from shardwright.ir.verify.program_saved import verify_saved
 
 
 def verify_program(program: Program) -> None:
@@ -15,4 +16,5 @@ def verify_program(program: Program) -> None:
     stages = flatten(program)
     verify_dataflow(program, stages)
     verify_buckets(program.graph, stages)
+    verify_saved(program.graph, stages)
     verify_rendezvous(stages)

@@ -9,7 +9,9 @@ from shardwright.ir.program import (
     Bucket,
     BucketOp,
     Compute,
+    Sum,
     SumCopies,
+    SumReplicas,
     SumTied,
     Update,
     has_gradients,
@@ -17,9 +19,7 @@ from shardwright.ir.program import (
 from shardwright.ir.text import format_record
 from shardwright.ir.types import COPY
 from shardwright.ir.verify.program_flat import Fault, FlatStage, error_at
-from shardwright.ir.verify.program_lifecycle import LIFECYCLES, BucketState
-
-Sum = SumCopies | SumTied
+from shardwright.ir.verify.program_lifecycle import BucketState
 
 
 def verify_buckets(graph: Graph, stages: list[FlatStage]) -> None:
@@ -36,10 +36,12 @@ def _check_contents(graph: Graph, stage: FlatStage) -> None:
     held: set[str] = set()
     for bucket in stage.stage.buckets:
         place = f"stage {stage.index}, bucket `{bucket.name}`"
-        if bucket.zero not in LIFECYCLES or (bucket.zero and graph.mesh.size("dp") == 1):
-            raise VerificationError(
-                f"{place}: there is no ZeRO {bucket.zero} with dp={graph.mesh.size('dp')}"
-            )
+        dp = graph.mesh.size("dp")
+        if bucket.zero not in range(4) or (bucket.zero and dp == 1):
+            raise VerificationError(f"{place}: there is no ZeRO {bucket.zero} with dp={dp}")
+        group = bucket.group
+        if group is not None and not (bucket.zero and 1 < group < dp and dp % group == 0):
+            raise VerificationError(f"{place}: it cannot be sliced in groups of {group} of {dp}")
         for name in bucket.parameters:
             if name not in graph.parameters:
                 raise VerificationError(f"{place}: `{name}` is not a parameter")
@@ -134,6 +136,8 @@ class _Buckets:
             bucket, stages = state.bucket, tuple(holders[state.bucket.name])
             if len(stages) > 1 and has_gradients(self.graph, bucket) and not state.idle:
                 owed[SumTied(bucket.name, stages)].append(state)
+            if bucket.group and has_gradients(self.graph, bucket):
+                owed[SumReplicas()].append(state)
             for name in _trainable(self.graph, bucket):
                 for axis, placement in self.graph.parameters[name].type.placements:
                     if placement is COPY:

@@ -12,14 +12,16 @@ from shardwright.ir.program import (
     FlatInstruction,
     Program,
     Run,
+    SavedOp,
     Stage,
     SumCopies,
+    SumReplicas,
     SumTied,
     Sweep,
     Update,
-    unroll,
 )
 from shardwright.ir.text import format_record
+from shardwright.ir.unroll import unroll
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,9 @@ def _dangling(program: Program, stage: Stage) -> Iterator[tuple[Any, str]]:
         for item in routine.body:
             if isinstance(item, Sweep):
                 yield from _dangling_in_sweep(program.graph, item, routine.chunk, buckets)
+            elif isinstance(item, SavedOp):
+                if isinstance(item.call, int):
+                    yield item, "only a sweep can count calls"
             elif item.bucket not in buckets:
                 yield item, "the stage has no such bucket"
     for instruction in stage.step:
@@ -105,7 +110,7 @@ def _dangling(program: Program, stage: Stage) -> Iterator[tuple[Any, str]]:
                 yield instruction, "the stage has no such bucket"
             case BucketOp(when=when) if when != "always":
                 yield instruction, "only a routine can choose micro-batches"
-            case SumCopies() if not buckets:
+            case SumCopies() | SumReplicas() if not buckets:
                 yield instruction, "the stage has no buckets"
 
 

@@ -1,6 +1,5 @@
-"""The states that a bucket's weights and gradients pass through in a step, by ZeRO stage."""
+"""The states that a bucket's weights and gradients pass through in a step."""
 
-from dataclasses import dataclass
 from enum import Enum
 
 from shardwright.ir.graph import Graph
@@ -9,54 +8,49 @@ from shardwright.ir.verify.program_flat import Fault
 
 
 class State(Enum):
+    OFFLOADED = "offloaded"
+    LOADING = "on their way to the device"
     SLICED = "only a slice"
     WHOLE = "whole"
     IN_FLIGHT = "in flight"
     REDUCED = "already reduced"
+    UNLOADING = "on their way from the device"
     SUMMED = "already summed over copies or stages"
 
 
-SLICED, WHOLE, IN_FLIGHT, REDUCED, SUMMED = State
+OFFLOADED, LOADING, SLICED, WHOLE, IN_FLIGHT, REDUCED, UNLOADING, SUMMED = State
+
+Moves = dict[Action, tuple[State, State]]
+"""The actions that a bucket has, each with the state before and after it."""
 
 
-@dataclass(frozen=True)
-class Lifecycle:
-    weights: State
-    gradients: State
-    """The states in which a step begins."""
-    moves: dict[Action, tuple[State, State]]
-    """The actions that the ZeRO stage has, each with the state before and after it."""
+def _weight_moves(bucket: Bucket) -> tuple[State, Moves]:
+    """The state in which a step begins, and the moves."""
+    on_device = SLICED if bucket.zero else WHOLE
+    start = on_device if bucket.params == "none" else OFFLOADED
+    moves: Moves = {}
+    if start is OFFLOADED:
+        moves |= {"start_load": (OFFLOADED, LOADING), "wait_load": (LOADING, on_device)}
+    if bucket.zero:
+        moves |= {"start_all_gather": (SLICED, IN_FLIGHT), "wait_all_gather": (IN_FLIGHT, WHOLE)}
+    if bucket.transient_weights:
+        moves["release_weights"] = WHOLE, start
+    return start, moves
 
 
-_GATHER: dict[Action, tuple[State, State]] = {
-    "start_all_gather": (SLICED, IN_FLIGHT),
-    "wait_all_gather": (IN_FLIGHT, WHOLE),
-}
-_REDUCE_EACH_MICRO_BATCH: dict[Action, tuple[State, State]] = {
-    "take_grads": (SLICED, WHOLE),
-    "start_reduce_scatter": (WHOLE, IN_FLIGHT),
-    "wait_reduce_scatter": (IN_FLIGHT, SLICED),
-}
-LIFECYCLES = {
-    0: Lifecycle(
-        WHOLE,
-        WHOLE,
-        {"start_all_reduce": (WHOLE, IN_FLIGHT), "wait_all_reduce": (IN_FLIGHT, REDUCED)},
-    ),
-    1: Lifecycle(
-        SLICED,
-        WHOLE,
-        {
-            **_GATHER,
-            "start_reduce_scatter": (WHOLE, IN_FLIGHT),
-            "wait_reduce_scatter": (IN_FLIGHT, REDUCED),
-        },
-    ),
-    2: Lifecycle(SLICED, SLICED, {**_GATHER, **_REDUCE_EACH_MICRO_BATCH}),
-    3: Lifecycle(
-        SLICED, SLICED, {**_GATHER, "release_weights": (WHOLE, SLICED), **_REDUCE_EACH_MICRO_BATCH}
-    ),
-}
+def _gradient_moves(bucket: Bucket, data_parallel: bool) -> tuple[State, Moves]:
+    start = OFFLOADED if bucket.optimizer != "none" else SLICED if bucket.zero >= 2 else WHOLE
+    reduced = SLICED if start is SLICED else REDUCED
+    moves: Moves = {"take_grads": (start, WHOLE)} if bucket.transient_grads else {}
+    if bucket.zero:
+        moves["start_reduce_scatter"] = WHOLE, IN_FLIGHT
+        moves["wait_reduce_scatter"] = IN_FLIGHT, reduced
+    elif data_parallel:
+        moves |= {"start_all_reduce": (WHOLE, IN_FLIGHT), "wait_all_reduce": (IN_FLIGHT, reduced)}
+    if start is OFFLOADED:
+        moves["start_unload"] = REDUCED if data_parallel else WHOLE, UNLOADING
+        moves["wait_unload"] = UNLOADING, OFFLOADED
+    return start, moves
 
 
 class BucketState:
@@ -66,13 +60,15 @@ class BucketState:
         self.bucket = bucket
         self.idle = idle
         self.data_parallel = graph.mesh.size("dp") > 1
-        self.lifecycle = LIFECYCLES[bucket.zero]
-        self.weights, self.gradients = self.lifecycle.weights, self.lifecycle.gradients
+        self.weights, weight_moves = _weight_moves(bucket)
+        self.gradients, gradient_moves = _gradient_moves(bucket, self.data_parallel)
+        self.at_rest = self.weights, self.gradients
         self.unreduced = False
+        self.possible = weight_moves | gradient_moves
         self.moves = {
             action: move
-            for action, move in self.lifecycle.moves.items()
-            if self.data_parallel and not idle and applies(graph, action, bucket)
+            for action, move in self.possible.items()
+            if not idle and applies(graph, action, bucket)
         }
 
     def act(self, action: Action) -> None:
@@ -100,27 +96,29 @@ class BucketState:
 
     def sum(self) -> None:
         """The gradients are read as final, so nothing more may be added to them or reduced."""
-        if self.gradients is IN_FLIGHT:
-            raise self._fault("gradients", IN_FLIGHT.value)
+        if self.gradients in (IN_FLIGHT, UNLOADING):
+            raise self._fault("gradients", self.gradients.value)
         if self.unreduced:
             raise self._fault("gradients", "not reduced")
-        if self.gradients is WHOLE and self.lifecycle.gradients is SLICED:
+        if self.bucket.transient_grads and self.gradients not in (self.at_rest[1], SUMMED):
             raise self._fault("gradients", "left taken")
         self.gradients = SUMMED
 
     def update(self) -> None:
         self.sum()
-        if self.weights is IN_FLIGHT:
-            raise self._fault("weights", IN_FLIGHT.value)
-        if self.weights is WHOLE and "release_weights" in self.moves:
+        if self.weights in (IN_FLIGHT, LOADING):
+            raise self._fault("weights", self.weights.value)
+        if self.bucket.transient_weights and self.weights is not self.at_rest[0]:
             raise self._fault("weights", "not released")
 
     def _why_not(self, action: Action) -> str:
-        if not self.data_parallel:
+        if action.endswith("load") and action not in self.possible:
+            return "that part of the bucket is not offloaded"
+        if not self.data_parallel and action not in self.possible:
             return "with dp=1 there is nothing to gather or reduce"
         if self.idle:
             return "no call uses the bucket"
-        if action not in self.lifecycle.moves:
+        if action not in self.possible:
             return f"ZeRO {self.bucket.zero} has no {action}"
         return "the bucket has nothing to move"
 

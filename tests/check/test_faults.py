@@ -69,7 +69,9 @@ def test_a_fault_in_one_replica(split, edited, checked):
 
 
 def test_tied_copies_that_are_not_summed(piped, edited, checked):
-    report = checked(edited(piped, "runtime/model.py", "bucket.stages.size > 1", "False"))
+    report = checked(
+        edited(piped, "runtime/model.py", "self._sum_bucket(bucket, bucket.stages)", "pass")
+    )
     lines = ("gpt.sw", "tokens(ids)"), ("gpt.sw", "head(norm(")
     assert_blames(report, "the gradient of `tokens.weight`", *lines)
 
@@ -82,12 +84,22 @@ def test_a_stage_that_scales_its_loss_wrongly(piped, edited, checked):
 @pytest.mark.parametrize(
     ("file", "old", "new", "title"),
     [
-        ("buckets", "and self._dp.size > 1", "and False", "the gradient of `norm."),
+        (
+            "buckets",
+            "dist.all_reduce(sent, ",
+            "dist.all_reduce(sent.clone(), ",
+            "the gradient of `norm.",
+        ),
         ("optimizer", "totals[1].sqrt()", "(2 * totals[1]).sqrt()", "the gradient norm"),
-        ("optimizer", "lr=lr * lr_scale", "lr=1.01 * lr * lr_scale", "the update of `norm."),
-        ("optimizer", 'beta1=self._options["betas"][0]', "beta1=0.8", "the update of"),
+        ("updates", "step.lr * rule[0]", "1.01 * step.lr * rule[0]", "the update of `norm."),
+        ("updates", 'beta1=options["betas"][0]', "beta1=0.8", "the update of"),
         ("optimizer", "self._model.zero_grads()", "pass", "the gradient of"),
-        ("model", "copy_(values)", "copy_(values + self._mesh.rank)", "the ranks start with"),
+        (
+            "model",
+            "(weights).copy_(values)",
+            "(weights).copy_(values + self._mesh.rank)",
+            "the ranks start with",
+        ),
     ],
 )
 def test_an_edited_runtime(copied, edited, checked, file, old, new, title):

@@ -23,8 +23,8 @@ from shardwright.ir.program import (
     SumTied,
     Sweep,
     WaitExchange,
-    unroll,
 )
+from shardwright.ir.unroll import unroll
 from shardwright.ir.verify import verify
 from shardwright.ir.verify.program import verify_program
 from tests.support.oracle import assert_same, read_outcome

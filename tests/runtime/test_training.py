@@ -61,7 +61,7 @@ def test_replicas_stay_bitwise_equal(tmp_path):
         step = stage_class.step
         stage_class.step = lambda self, batch: stages.append(self) or step(self, batch)
         train()
-        return {share.name: share.weights for share in stages[0].model.shares}
+        return {share.name: share.weights.read() for share in stages[0].model.shares}
 
     ranks = run_program(toy.write_program(tmp_path, dp=2, tp=2, pp=2), around=final_weights)
     assert not torch.equal(ranks[0]["embed.table"], toy.initial_weights()["embed.table"].flatten())
@@ -79,19 +79,21 @@ def test_one_ranks_infinite_gradient_skips_the_step_everywhere():
             optimizer = Optimizer(mesh, model, toy.make_settings())
             trained = [share for share in model.shares if share.grads is not None]
             for share in trained:
-                share.weights.fill_(1)
-                share.grads.fill_(1)
-            if mesh.rank == 3:
-                trained[0].grads[-1] = math.inf
+                with share.weights.open("w") as weights, share.grads.open("w") as grads:
+                    weights.fill_(1)
+                    grads.fill_(1)
+                    if mesh.rank == 3 and share is trained[0]:
+                        grads[-1] = math.inf
             assert optimizer.step(None).grad_norm == math.inf
             assert (optimizer.steps, optimizer.updates) == (1, 0)
-            assert all(share.weights.eq(1).all() and not share.grads.any() for share in trained)
-            assert not any(moment.any() for *_, moment in optimizer.moments)
+            assert all(s.weights.read().eq(1).all() and not s.grads.read().any() for s in trained)
+            assert not any(moment.read().any() for *_, moment in optimizer.moments)
 
             optimizer.step(None)  # with zero gradients, only the decay acts
             for share in trained:
                 left = 1 - 0.05 * 0.1 * (len(share.entry["shape"]) > 1)
-                torch.testing.assert_close(share.weights, torch.full_like(share.weights, left))
+                weights = share.weights.read()
+                torch.testing.assert_close(weights, torch.full_like(weights, left))
 
     run_ranks(4, rank)
 
@@ -114,7 +116,7 @@ def test_zero_3_holds_whole_buffers_only_while_they_are_used():
         layout = toy.make_layout(dp=2, zero=3)
         with connect(layout, CPU) as mesh:
             layer = Model(mesh, layout).bucket("layers.0")
-            assert layer.owned_weights.untyped_storage().nbytes() == 4 * 160 // 2
+            assert layer.owned_weights.tensor.untyped_storage().nbytes() == 4 * 160 // 2
             layer.start_all_gather()
             layer.wait_all_gather()
             assert set(layer.weights) == set(toy.LAYER)

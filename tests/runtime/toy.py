@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from shardwright.backends import pytorch, runtime
 from shardwright.backends.runtime.checkpoint import CheckpointReader, find_checkpoint
 from shardwright.compiler.config.schema import Config
+from shardwright.ir.extents import Staging
 from tests.runtime import toy_stages
 
 VOCAB, HIDDEN, WIDTH, SEQ_LEN, GLOBAL_BATCH = 23, 7, 5, 6, 12
@@ -51,7 +52,14 @@ def initial_weights():
 def make_layout(dp=1, tp=1, pp=1, zero=0):
     def bucket(name, keys, stages):
         tensors = {key: f"{name}.{key}" for key in keys}
-        return {"name": name, "zero": zero, "tensors": tensors, "scalars": {}, "stages": stages}
+        resident = {"beside": None, "params": "none", "optimizer": "none", "reduce": "float32"}
+        return resident | {
+            "name": name,
+            "zero": zero,
+            "tensors": tensors,
+            "scalars": {},
+            "stages": stages,
+        }
 
     stages = [
         {
@@ -65,7 +73,8 @@ def make_layout(dp=1, tp=1, pp=1, zero=0):
         for stage in range(pp)
     ]
     mesh = [["pp", pp], ["dp", dp], ["tp", tp]]
-    return {"version": 1, "mesh": mesh, "vocab": VOCAB, "parameters": ENTRIES, "stages": stages}
+    layout = {"version": 1, "mesh": mesh, "vocab": VOCAB, "parameters": ENTRIES, "stages": stages}
+    return layout | {"zero_group": None, "staging": dataclasses.asdict(Staging())}
 
 
 def make_settings(**optimizer):

@@ -40,7 +40,7 @@ class Stage:
         self.link = mesh.link(1 - pp.index) if pp.size > 1 else None
 
     def step(self, batch):
-        buckets, zero = self.model.buckets, self.embed.zero
+        buckets, zero = [*self.layers, self.embed], self.embed.zero
         loss = 0 if self.last else None
         for index in range(len(batch)):
             for bucket in buckets:
@@ -57,7 +57,7 @@ class Stage:
                 if zero >= 2 or (zero == 1 and index == len(batch) - 1):
                     bucket.start_reduce_scatter()
                     bucket.wait_reduce_scatter()
-                elif index == len(batch) - 1:
+                elif index == len(batch) - 1 and self.mesh["dp"].size > 1:
                     bucket.start_all_reduce()
                     bucket.wait_all_reduce()
         self.model.sum_copies("tp")

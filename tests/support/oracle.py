@@ -65,7 +65,10 @@ class Case:
             Path(f"{out}.sw").write_text(strategy if is_block else f"strategy {{\n{strategy}\n}}\n")
         path = self.folder / "model.yaml"
         path.write_text(json.dumps(config))
-        return compile_program(path, [*expand(overrides), f"out={out}"])
+        words = expand(overrides)
+        if any(word.endswith("=nvme") for word in words):
+            words.insert(0, f"memory.offload.path={out}.offload")
+        return compile_program(path, [*words, f"out={out}"])
 
     def check(self, out, *overrides, strategy=None, strict=True):
         """Compile, train, and hold the result against the plain model's."""
@@ -83,7 +86,12 @@ class Case:
 
 def expand(overrides):
     """Lets a test write `"dp=2 zero=3 recompute=full"`."""
-    sections = {"recompute": "memory", "attention": "backend", "micro_batch": "train"}
+    sections = {
+        **dict.fromkeys(["recompute", "budget", "loss_chunk"], "memory"),
+        **dict.fromkeys(["optimizer", "params", "activations"], "memory.offload"),
+        **dict.fromkeys(["micro_batch", "precision"], "train"),
+        "attention": "backend",
+    }
     words = [word for override in overrides for word in override.split()]
     return [
         w if "." in w.split("=")[0] else f"{sections.get(w.split('=')[0], 'parallel')}.{w}"

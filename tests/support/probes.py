@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from collections import defaultdict
 from unittest import mock
 
 import torch
@@ -20,7 +21,10 @@ def final_model(train):
 
 
 def owned_weights(train):
-    return {share.name: share.weights.clone() for share in final_model(train).shares}
+    parts = defaultdict(list)
+    for share in final_model(train).shares:
+        parts[share.name].append(share.weights.read())
+    return {name: torch.cat(each) for name, each in parts.items()}
 
 
 class MatmulCounter(TorchDispatchMode):
@@ -37,7 +41,7 @@ def work_done(train):
     """The bytes of weights that the rank still holds after training, and its matmul FLOPs."""
     with MatmulCounter() as counter:
         model = final_model(train)
-    tensors = [t for b in model.buckets for t in (b.owned_weights, *b.weights.values())]
+    tensors = [t for b in model.buckets for t in (b.owned_weights.tensor, *b.weights.values())]
     storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
     return sum(storages.values()), counter.flops
 

@@ -278,6 +278,7 @@ class StrictBackend:
         )
         stand_ins = {
             "P2POp": self.p2p_op,
+            "get_backend": lambda group=None: "strict",  # so programs issue what NCCL would get
             **{name: getattr(self, name) for name in methods},
             **dict.fromkeys(ALL_GATHER, self.all_gather),
             **dict.fromkeys(REDUCE_SCATTER, self.reduce_scatter),

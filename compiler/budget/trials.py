@@ -1,0 +1,69 @@
+"""Trying strategies that differ only in what they do with memory."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain, islice, repeat
+from typing import Any
+
+from shardwright.ir.graph import Call, Graph
+from shardwright.ir.program import Program
+from shardwright.ir.strategy import Strategy
+from shardwright.passes.base import Pass
+from shardwright.passes.memory import StagePlan, plan_memory
+
+
+class Trials:
+    """`passes` take `graph` the rest of the way. Only the program that wins is verified."""
+
+    def __init__(self, graph: Graph, passes: Callable[[Strategy], Sequence[Pass[Any, Any]]]) -> None:
+        self.graph = graph
+        self._passes = passes
+        self._last: tuple[Strategy, Program, list[StagePlan]] | None = None
+
+    def program(self, strategy: Strategy) -> Program:
+        return self._try(strategy)[1]
+
+    def plans(self, strategy: Strategy) -> list[StagePlan]:
+        return self._try(strategy)[2]
+
+    def fitting(self, strategy: Strategy) -> list[bool]:
+        """For each stage, whether it is within the device's budget."""
+        budget = strategy.budget
+        return [budget is None or plan.peak.device <= budget for plan in self.plans(strategy)]
+
+    def fits(self, strategy: Strategy) -> bool:
+        budget = strategy.host_budget
+        fits_host = budget is None or fullest_node(self.plans(strategy), strategy) <= budget
+        return fits_host and all(self.fitting(strategy))
+
+    def calls_by_stage(self, strategy: Strategy) -> list[list[Call]]:
+        chunks = [stage.chunks for stage in self.program(strategy).stages]
+        return [[call for call in self.graph.calls if call.chunk in mine] for mine in chunks]
+
+    def bisect(
+        self, strategy_at: Callable[[list[int]], Strategy], good: list[int], bad: list[int]
+    ) -> list[int]:
+        """For each stage, the position nearest to `bad` at which it fits, or else `good`.
+
+        Stages do not share memory, so one trial narrows the search for all of them.
+        """
+        good, bad = list(good), list(bad)
+        while any(abs(a - b) > 1 for a, b in zip(good, bad, strict=True)):
+            middle = [(a + b) // 2 if abs(a - b) > 1 else a for a, b in zip(good, bad, strict=True)]
+            for stage, fits in enumerate(self.fitting(strategy_at(middle))):
+                (good if fits else bad)[stage] = middle[stage]
+        return good
+
+    def _try(self, strategy: Strategy) -> tuple[Strategy, Program, list[StagePlan]]:
+        if self._last is None or self._last[0] != strategy:
+            ir: Any = self.graph
+            for step in self._passes(strategy):
+                ir = step.apply(ir)
+            self._last = strategy, ir, plan_memory(ir, strategy.device, strategy.moments)
+        return self._last
+
+
+def fullest_node(plans: Sequence[StagePlan], strategy: Strategy) -> int:
+    """The most host memory that one node's ranks need. A stage's ranks are consecutive."""
+    each, size = strategy.mesh.world_size // len(plans), strategy.devices_per_node
+    ranks = chain.from_iterable(repeat(plan.host, each) for plan in plans)
+    return max(sum(islice(ranks, size)) for _ in range(0, strategy.mesh.world_size, size))

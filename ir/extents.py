@@ -1,0 +1,97 @@
+"""How large a bucket's flat buffers are, and the pieces in which offloaded data moves."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardwright.ir.graph import Graph
+from shardwright.ir.program import Bucket, Program, SavedOp, Sweep
+from shardwright.ir.strategy import Offload, Tier
+
+ALIGNMENT = 16
+"""Tensors and slices start at multiples of this many elements, as in the runtime."""
+GLOO_INBOX = 2**20
+DISK_BLOCK = 4096
+"""The runtime has these too: `collectives.INBOX` and `disk.BLOCK`."""
+LARGEST_PAGE = 2**22
+_PAGE_UNIT = DISK_BLOCK // 2
+"""So that a page of 16-bit numbers is whole disk blocks."""
+_LANES = 4
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Sizes in elements, padding included."""
+
+    whole: int
+    owners: int
+    trained: int
+    """Trained parameters come first, and only they have moments."""
+    dtype: torch.dtype
+
+    @property
+    def slice(self) -> int:
+        return self.whole // self.owners
+
+
+def extent(graph: Graph, bucket: Bucket) -> Extent:
+    held = [p for name in bucket.parameters if (p := graph.parameters[name]).role != "buffer"]
+    owners = (bucket.group or graph.mesh.size("dp")) if bucket.zero else 1
+    used = sum(_round_up(p.type.numel, ALIGNMENT) for p in held)
+    trained = sum(_round_up(p.type.numel, ALIGNMENT) for p in held if p.role == "trainable")
+    dtype = held[0].type.dtype if held else torch.float32
+    return Extent(_round_up(used, ALIGNMENT * owners), owners, trained, dtype)
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Offloaded data moves page by page, on a few threads that each reuse their own buffers."""
+
+    page: int = LARGEST_PAGE
+    """In elements. A buffer holds a page of fp32."""
+    lanes: int = 0
+    buffers: int = 0
+    """Pinned, in each lane."""
+    device_buffers: int = 0
+    """In each lane, for offloaded master weights that are stepped on the device."""
+
+
+def offloaded(program: Program) -> Offload:
+    """The tiers that a program's instructions use."""
+    buckets = [bucket for stage in program.stages for bucket in stage.buckets]
+    moves = (
+        move
+        for stage in program.stages
+        for routine in stage.routines
+        for item in routine.body
+        for move in (item.body if isinstance(item, Sweep) else [item])
+    )
+    none: Tier = "none"
+    return Offload(
+        optimizer=next((b.optimizer for b in buckets if b.optimizer != none), none),
+        params=next((b.params for b in buckets if b.params != none), none),
+        activations=next((move.tier for move in moves if isinstance(move, SavedOp)), none),
+    )
+
+
+def staging(program: Program) -> Staging:
+    graph, tiers = program.graph, offloaded(program)
+    if tiers == Offload():
+        return Staging()
+    extents = [extent(graph, bucket) for stage in program.stages for bucket in stage.buckets]
+    largest = max(each.slice for each in extents)
+    if tiers.activations != "none":
+        outputs = (value for block in graph.blocks.values() for value in block.forward.outputs)
+        largest = max(largest, *(value.type.numel for value in outputs))
+    masters_stream = tiers.params != "none" and all(e.dtype == torch.float32 for e in extents)
+    return Staging(
+        page=min(LARGEST_PAGE, _round_up(-(-largest // _LANES), _PAGE_UNIT)),
+        lanes=_LANES,
+        # A step on disk needs a page each of gradients, master weights and two moments.
+        buffers=4 if tiers.optimizer == "nvme" else 2 if tiers.params == "nvme" else 1,
+        device_buffers=int(masters_stream and tiers.optimizer == "none"),
+    )
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

@@ -1,0 +1,46 @@
+"""The memory plan: the bytes that one rank of each stage holds at each of its instructions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardwright.ir.extents import staging
+from shardwright.ir.program import FlatInstruction, Program
+from shardwright.ir.strategy import DeviceKind
+from shardwright.passes.memory.resting import resting_usage
+from shardwright.passes.memory.usage import Usage
+from shardwright.passes.memory.walk import Walk
+
+__all__ = ["StagePlan", "Usage", "plan_memory"]
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    timeline: list[tuple[FlatInstruction, Usage]]
+    """The most that is alive during each instruction."""
+    peak_at: FlatInstruction
+    peak: Usage
+    """Where the device holds the most."""
+    host: int
+    disk: int
+    resident: int
+    """The most on the device and the host together, which is what a rank holds in a CPU run."""
+
+
+def plan_memory(program: Program, device: DeviceKind, moments: int) -> list[StagePlan]:
+    """`moments` is the number of tensors that the optimizer keeps for each parameter."""
+    return list(_plans(program, device, moments))
+
+
+def _plans(program: Program, device: DeviceKind, moments: int) -> Iterator[StagePlan]:
+    buffers = staging(program)
+    for stage in program.stages:
+        resting = resting_usage(program, stage, buffers, device, moments)
+        timeline = list(Walk(program, stage, resting, buffers.page, device))
+        usages = [usage for _, usage in timeline]
+        yield StagePlan(
+            timeline,
+            *max(timeline, key=lambda moment: moment[1].device),
+            host=max(usage.host for usage in usages),
+            disk=max(usage.disk for usage in usages),
+            resident=max(usage.device + usage.host for usage in usages),
+        )

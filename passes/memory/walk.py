@@ -1,0 +1,207 @@
+"""Follows a stage's instructions, taking and freeing memory as its emitted code does."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import astuple, dataclass
+
+import torch
+
+from shardwright.ir.extents import GLOO_INBOX, extent
+from shardwright.ir.footprint import Storage, footprints
+from shardwright.ir.program import (
+    BucketOp,
+    Compute,
+    FlatInstruction,
+    Program,
+    SavedOp,
+    Stage,
+    StartExchange,
+    SumCopies,
+    SumReplicas,
+    SumTied,
+    WaitExchange,
+    message_types,
+)
+from shardwright.ir.strategy import DTYPES, DeviceKind
+from shardwright.ir.types import COPY
+from shardwright.ir.unroll import unroll
+from shardwright.passes.memory.usage import Usage, kind_on
+
+_FP32 = torch.float32.itemsize
+
+
+@dataclass(eq=False)
+class _Allocation:
+    nbytes: int
+    kind: str
+    holders: int = 0
+
+
+Allocations = list[_Allocation | None]
+"""None stands for a view of something that is always there."""
+
+
+class _Ledger:
+    """Counts an allocation for as long as anything holds it."""
+
+    def __init__(self, resting: Usage) -> None:
+        self.live = resting._asdict()
+        self._held: dict[Hashable, Allocations] = {}
+
+    def __getitem__(self, holder: Hashable) -> Allocations:
+        return self._held.get(holder, [])
+
+    def hold(self, holder: Hashable, allocations: Iterable[_Allocation | None]) -> None:
+        """`holder` takes these in place of what it had."""
+        before, self._held[holder] = self[holder], list(allocations)
+        for change, each in ((1, self._held[holder]), (-1, before)):
+            for allocation in filter(None, each):
+                was_alive = allocation.holders > 0
+                allocation.holders += change
+                self.live[allocation.kind] += allocation.nbytes * (
+                    (allocation.holders > 0) - was_alive
+                )
+
+    def release(self, holder: Hashable) -> None:
+        self.hold(holder, ())
+        del self._held[holder]
+
+    def hand_over(self, holder: Hashable, to: Hashable, kind: str) -> None:
+        """What nothing else holds counts as `kind` from now on."""
+        for allocation in filter(None, self[holder]):
+            if allocation.holders == 1:
+                self.live[allocation.kind] -= allocation.nbytes
+                self.live[kind] += allocation.nbytes
+                allocation.kind = kind
+        self.hold(to, [*self[to], *self[holder]])
+        self.release(holder)
+
+    def usage(self, kind: str = "activations", temporary: int = 0) -> Usage:
+        return Usage(**self.live | {kind: self.live[kind] + temporary})
+
+
+class Walk:
+    def __init__(
+        self, program: Program, stage: Stage, resting: Usage, page: int, device: DeviceKind
+    ) -> None:
+        self._program, self._graph, self._stage = program, program.graph, stage
+        self._page, self._device = page, device
+        self._ledger = _Ledger(resting)
+        self._extents = {bucket.name: extent(self._graph, bucket) for bucket in stage.buckets}
+        self._chunks = {chunk: self._graph.calls_in(chunk) for chunk in stage.chunks}
+        self._saved: dict[tuple[str | int, int | None], tuple[Storage, ...]] = {}
+
+    def __iter__(self) -> Iterator[tuple[FlatInstruction, Usage]]:
+        for instruction in unroll(self._program, self._stage):
+            yield instruction, self._run(instruction)
+
+    def _run(self, instruction: FlatInstruction) -> Usage:
+        ledger = self._ledger
+        match instruction:
+            case Compute():
+                return self._compute(instruction)
+            case BucketOp():
+                return self._move_bucket(instruction)
+            case SavedOp():
+                self._move_saved(instruction)
+            case StartExchange(peer, sends, receives):
+                for message in sends:
+                    ledger.hand_over(astuple(message), ("link", peer), "communication")
+                for message in receives:
+                    types = message_types(self._graph, message.phase, message.cut)
+                    arriving = [_Allocation(type.nbytes, "communication") for type in types]
+                    ledger.hold(astuple(message), arriving)
+            case WaitExchange(peer):
+                ledger.release(("link", peer))
+            case SumReplicas() | SumTied() | SumCopies():
+                return ledger.usage("communication", _FP32 * self._packed(instruction))
+        return ledger.usage()
+
+    def _compute(self, compute: Compute) -> Usage:
+        ledger, phase, micro_batch = self._ledger, compute.phase, compute.micro_batch
+        assert compute.call is not None
+        call = self._graph.calls[compute.call]
+        footprint = footprints(self._graph.block_of(call), self._device)[phase]
+        is_forward, key = phase == "forward", (call.name, micro_batch)
+        calls = self._chunks[call.chunk][:: 1 if is_forward else -1]
+        if compute.call == calls[0]:
+            # A routine's arguments stay alive until it returns.
+            ledger.hand_over(
+                (phase, call.chunk - is_forward, micro_batch), "arguments", "activations"
+            )
+            ledger.hold("x", ledger["arguments"])
+        usage = ledger.usage("activations", footprint.rise)
+
+        known = dict(zip(footprint.inputs, ledger["x"], strict=False))
+        known |= zip(self._saved.pop(key, ()), ledger[key], strict=True)
+        for storage in (*footprint.outputs, *footprint.saved):
+            if storage and storage not in known:
+                known[storage] = _Allocation(storage.nbytes, "activations")
+        ledger.hold("x", (known[storage] if storage else None for storage in footprint.outputs))
+        ledger.hold(key, map(known.get, footprint.saved))
+        self._saved[key] = footprint.saved
+
+        if compute.call == calls[-1]:
+            cut = call.chunk - (not is_forward)
+            if cut < self._graph.chunks - 1:
+                ledger.hold((phase, cut, micro_batch), ledger["x"])
+            ledger.release("x")
+            ledger.release("arguments")
+        return usage
+
+    def _move_saved(self, move: SavedOp) -> None:
+        ledger, key = self._ledger, (move.call, move.micro_batch)
+
+        def copies(holder: Hashable, kind: str) -> Allocations:
+            return [each and _Allocation(each.nbytes, kind) for each in ledger[holder]]
+
+        if move.action == "start_offload":
+            ledger.hold((*key, "parked"), copies(key, kind_on(move.tier, "activations")))
+        elif move.action == "wait_offload":
+            ledger.release(key)
+        elif move.action == "start_reload":
+            ledger.hold(key, copies((*key, "parked"), "activations"))
+        else:
+            ledger.release((*key, "parked"))
+
+    def _move_bucket(self, move: BucketOp) -> Usage:
+        ledger, bucket = self._ledger, self._stage.bucket(str(move.bucket))
+        size = self._extents[bucket.name]
+        weights, grads = ("weights", bucket.name, None), ("grads", bucket.name, None)
+
+        def whole(dtype: torch.dtype) -> _Allocation:
+            return _Allocation(size.whole * dtype.itemsize, "communication")
+
+        match move.action:
+            case "start_load" | "start_all_gather":
+                if bucket.transient_weights and not ledger[weights]:
+                    ledger.hold(weights, [whole(size.dtype)])
+            case "release_weights":
+                ledger.release(weights)
+            case "take_grads":
+                ledger.hold(grads, [whole(torch.float32)])
+            case "start_all_reduce" | "start_reduce_scatter":
+                dtype = DTYPES[bucket.reduce]
+                if dtype != torch.float32:
+                    usage = ledger.usage("communication", size.whole * dtype.itemsize)
+                    ledger.hold(grads, [whole(dtype)])
+                    return usage
+                if self._device == "cpu":
+                    inbox = min(size.whole - size.slice, GLOO_INBOX)
+                    return ledger.usage("communication", inbox * _FP32)
+            case "wait_all_reduce" | "wait_reduce_scatter" if bucket.optimizer != "none":
+                pass
+            case "wait_all_reduce" | "wait_reduce_scatter" | "wait_unload":
+                ledger.release(grads)
+        return ledger.usage()
+
+    def _packed(self, instruction: SumReplicas | SumTied | SumCopies) -> int:
+        """The elements that a sum copies into a message."""
+        buckets = self._stage.buckets
+        if not isinstance(instruction, SumCopies):
+            return self._page * any(bucket.optimizer != "none" for bucket in buckets)
+        return sum(
+            parameter.type.numel // self._extents[bucket.name].owners
+            for bucket in buckets
+            for parameter in map(self._graph.parameters.__getitem__, bucket.parameters)
+            if parameter.role == "trainable" and parameter.type.placement(instruction.axis) is COPY
+        )

@@ -1,0 +1,100 @@
+"""Which parameters share a bucket, and at which ZeRO stage."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from shardwright.ir import paths
+from shardwright.ir.graph import CONSTANTS, Call, Graph
+from shardwright.ir.program import Bucket, Stage
+from shardwright.passes.dataflow import shared_parameters
+from shardwright.passes.variants import unique_name
+
+_WHOLE = 1
+"""The highest stage at which weights and gradients stay whole."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    graph: Graph
+    model: Bucket
+    """The settings that all buckets have in common."""
+    stages: Mapping[str, int]
+    keep_whole: int | None
+
+    def shared_buckets(self, stages: Sequence[Stage]) -> dict[Bucket, tuple[int, ...]]:
+        """Buckets for the parameters that the same several calls use, and who holds each."""
+        graph = self.graph
+        stage_of = {chunk: index for index, stage in enumerate(stages) for chunk in stage.chunks}
+        shared = shared_parameters(graph)
+        users: dict[str, list[int]] = defaultdict(list)
+        for index, call in enumerate(graph.calls):
+            for name in filter(shared.__contains__, call.weights.values()):
+                users[name].append(index)
+        groups: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        for name, calls in users.items():
+            groups[tuple(calls)].append(name)
+        taken = [CONSTANTS, *(call.name for call in graph.calls)]
+        return {
+            self._bucket(unique_name(names[0], taken), names, zero): tuple(
+                sorted({stage_of[graph.calls[index].chunk] for index in indices})
+            )
+            for indices, group in groups.items()
+            for zero, names in self._by_stage(group).items()
+        }
+
+    def stage_buckets(self, stage: Stage, shared: Sequence[Bucket]) -> tuple[Bucket, ...]:
+        elsewhere = {name for bucket in shared for name in bucket.parameters}
+        chunks = stage.chunks
+        owned = [self._owned(call, elsewhere) for call in self.graph.calls if call.chunk in chunks]
+        buffers = tuple(op.args[0] for op in self.graph.constants.ops if op.kind == "weight")
+        return (
+            *(buckets[0] for buckets in owned),
+            *(bucket for buckets in owned for bucket in buckets[1:]),
+            *shared,
+            *([Bucket(CONSTANTS, buffers)] if buffers else []),
+        )
+
+    def _owned(self, call: Call, elsewhere: set[str]) -> list[Bucket]:
+        names = [name for name in call.weights.values() if name not in elsewhere]
+        buffers = [name for name in names if self.graph.parameters[name].role == "buffer"]
+        groups = self._by_stage([name for name in names if name not in buffers])
+        (highest, first), *others = groups.items() or [(0, [])]
+        return [
+            self._bucket(call.name, [*first, *buffers], highest),
+            *(
+                replace(self._bucket(f"{call.name}/zero{zero}", rest, zero), beside=call.name)
+                for zero, rest in others
+            ),
+        ]
+
+    def _bucket(self, name: str, parameters: Sequence[str], zero: int) -> Bucket:
+        group = self.model.group if zero else None
+        return replace(self.model, name=name, parameters=tuple(parameters), zero=zero, group=group)
+
+    def _by_stage(self, names: Sequence[str]) -> dict[int, list[str]]:
+        """Parameters by ZeRO stage, the highest first.
+
+        A vector beside a matrix travels in its message at no cost. Vectors alone would need
+        messages of their own for every micro-batch, so they stay whole.
+        """
+        types = {name: self.graph.parameters[name].type for name in names}
+        only_vectors = all(len(type.shape) < 2 for type in types.values())
+        groups: dict[int, list[str]] = defaultdict(list)
+        for name, type in types.items():
+            stated = stated_stage(name, self.stages)
+            zero = self.model.zero if stated is None else stated
+            if self.keep_whole is None:
+                is_small = only_vectors and stated is None
+            else:
+                is_small = type.numel <= self.keep_whole
+            if (self.model.group or self.graph.mesh.size("dp")) == 1:
+                zero = 0
+            groups[min(zero, _WHOLE) if is_small else zero].append(name)
+        return dict(sorted(groups.items(), reverse=True))
+
+
+def stated_stage(path: str, stages: Mapping[str, int]) -> int | None:
+    """The stage of the deepest module in `stages` that holds a parameter or a module."""
+    around = [prefix for prefix in paths.prefixes(path) if prefix in stages] if stages else []
+    return stages[around[-1]] if around else None
