@@ -102,7 +102,9 @@ def _memory_rows(compiled: CompiledProgram, tree: ModuleTree) -> Iterator[tuple[
         yield "offload", ", ".join(tiers)
 
     budget = f", within {format_size(strategy.budget)}" if strategy.budget else ""
-    device = {"cpu": "the CPU (cluster.device=cuda plans for GPUs)", "cuda": "GPUs"}[strategy.device]
+    device = {"cpu": "the CPU (cluster.device=cuda plans for GPUs)", "cuda": "GPUs"}[
+        strategy.device
+    ]
     yield "memory", f"each rank's peak in {strategy.precision}{budget}, planned for {device}"
     for index, plan in enumerate(plans):
         elsewhere = ((plan.host, "on the host"), (plan.disk, "on disk"))

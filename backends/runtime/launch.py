@@ -114,12 +114,12 @@ def exit_on_problem() -> Iterator[None]:
     try:
         yield
     except Problem as error:
-        if _is_first_to_report():
+        if _is_first_to_report(error):
             print(error, file=sys.stderr, flush=True)
         raise SystemExit(error.status) from None
 
 
-def _is_first_to_report() -> bool:
+def _is_first_to_report(problem: Problem) -> bool:
     """torchrun kills the other ranks once one exits, so rank 0 may not live to print the error.
 
     The first to fail prints it instead, having claimed a file in torchrun's folder for this start.
@@ -130,4 +130,4 @@ def _is_first_to_report() -> bool:
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
-    return os.environ.get("LOCAL_RANK", "0") == "0"
+    return not problem.is_shared or os.environ.get("LOCAL_RANK", "0") == "0"

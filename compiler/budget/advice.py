@@ -21,7 +21,11 @@ Remedy = tuple[str, dict[str, Any]]
 def over_budget(trials: Trials, asked: Strategy, settled: Strategy) -> UserError:
     plans = trials.plans(settled)
     if all(trials.fitting(settled)):
-        key, budget, needed = "memory.host_budget", settled.host_budget, fullest_node(plans, settled)
+        key, budget, needed = (
+            "memory.host_budget",
+            settled.host_budget,
+            fullest_node(plans, settled),
+        )
         stage = max(range(len(plans)), key=lambda index: plans[index].host)
         subject = f"a node with ranks of stage {stage} needs {format_size(needed)} of host memory"
         ranks = min(settled.devices_per_node, settled.mesh.world_size)
@@ -32,7 +36,9 @@ def over_budget(trials: Trials, asked: Strategy, settled: Strategy) -> UserError
         subject = f"stage {stage} needs {format_size(needed)} on each device"
         moment = describe_moment(trials.graph, plans[stage].peak_at)
         note = f"its peak is at {moment}: {describe_usage(plans[stage].peak)}"
-        if others := [n for n, fits in enumerate(trials.fitting(settled)) if not fits and n != stage]:
+        if others := [
+            n for n, fits in enumerate(trials.fitting(settled)) if not fits and n != stage
+        ]:
             note += f"\nalso above the budget: stage {', '.join(map(str, others))}"
     assert budget is not None
     return UserError(

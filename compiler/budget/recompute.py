@@ -86,7 +86,7 @@ def _with_rungs(strategy: Strategy, rungs: Sequence[_Rung]) -> Strategy:
         before, added = getattr(strategy, field), [r.module for r in rungs if r.field == field]
         if before == "full" or None in added:
             return "full"
-        return tuple(dict.fromkeys([*before, *added]))
+        return tuple(dict.fromkeys([*before, *filter(None, added)]))
 
     recompute, selective = extended("recompute"), extended("selective")
     if selective != "full":

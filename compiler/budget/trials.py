@@ -1,6 +1,6 @@
 """Trying strategies that differ only in what they do with memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -14,7 +14,9 @@ from shardwright.passes.memory import StagePlan, plan_memory
 class Trials:
     """`passes` take `graph` the rest of the way. Only the program that wins is verified."""
 
-    def __init__(self, graph: Graph, passes: Callable[[Strategy], Sequence[Pass[Any, Any]]]) -> None:
+    def __init__(
+        self, graph: Graph, passes: Callable[[Strategy], Iterable[Pass[Any, Any]]]
+    ) -> None:
         self.graph = graph
         self._passes = passes
         self._last: tuple[Strategy, Program, list[StagePlan]] | None = None

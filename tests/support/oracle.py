@@ -46,7 +46,7 @@ class Case:
         self.tokens = np.random.default_rng(0).integers(self.vocab, size=count, dtype=np.uint16)
         self.tokens.tofile(self.folder / "tokens.bin")
 
-    def compile(self, out, *overrides, strategy=None):
+    def compile(self, out, *settings, strategy=None):
         config = {
             "model": self.model,
             "train": {
@@ -65,14 +65,11 @@ class Case:
             Path(f"{out}.sw").write_text(strategy if is_block else f"strategy {{\n{strategy}\n}}\n")
         path = self.folder / "model.yaml"
         path.write_text(json.dumps(config))
-        words = expand(overrides)
-        if any(word.endswith("=nvme") for word in words):
-            words.insert(0, f"memory.offload.path={out}.offload")
-        return compile_program(path, [*words, f"out={out}"])
+        return compile_program(path, [*overrides(out, *settings), f"out={out}"])
 
-    def check(self, out, *overrides, strategy=None, strict=True):
+    def check(self, out, *settings, strategy=None, strict=True):
         """Compile, train, and hold the result against the plain model's."""
-        compiled = self.compile(out, *overrides, strategy=strategy)
+        compiled = self.compile(out, *settings, strategy=strategy)
         run_program(out, strict=strict)
         assert_same(read_outcome(out), self.reference(compiled.config), self.module)
         return compiled
@@ -97,6 +94,13 @@ def expand(overrides):
         w if "." in w.split("=")[0] else f"{sections.get(w.split('=')[0], 'parallel')}.{w}"
         for w in words
     ]
+
+
+def overrides(out, *settings):
+    """`expand`, with a folder beside `out` for what goes to disk."""
+    words = expand(settings)
+    on_disk = any(word.endswith("=nvme") for word in words)
+    return [*[f"memory.offload.path={out}.offload"] * on_disk, *words]
 
 
 def randomize(module, seed=0):
