@@ -20,7 +20,7 @@ LLAMA = {"spec": "llama", "args": {"layers": 4, "hidden": 64, "heads": 4, "kv_he
 
 
 def peak_in_a_step(train):
-    """The most live tensor bytes in any step, counting all that the rank has made since it began."""
+    """The most live tensor bytes in any step, with all that the rank made before it."""
     stage = importlib.import_module("stages").STAGES
     peaks = []
 
