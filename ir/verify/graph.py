@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from shardwright.ir import operators
 from shardwright.ir.autocast import widened
+from shardwright.ir.chunks import loop_in
 from shardwright.ir.diagnostics import VerificationError
-from shardwright.ir.graph import Block, Call, Graph, Op, Parameter, Region, Value
+from shardwright.ir.graph import Block, Call, Graph, Op, Parameter, Phase, Region, Value
 from shardwright.ir.strategy import Mesh
 from shardwright.ir.types import PARTIAL, REPLICATE, Shard, TensorType
 
@@ -17,6 +18,7 @@ def verify_graph(graph: Graph) -> None:
         defined: set[Value] = set()
         for phase, region in block.phases.items():
             _verify_region(region, defined, graph.mesh, f"{block.name}.{phase}")
+            _verify_loop(block, phase)
     _verify_chain(graph)
     for call in graph.calls:
         _verify_bindings(graph, call)
@@ -49,6 +51,17 @@ def _verify_region(region: Region, defined: set[Value], mesh: Mesh, place: str) 
         for result in op.results:
             _verify_shards(result.type, mesh, where)
     _require(defined.issuperset(region.outputs), place, "an output is not defined")
+
+
+def _verify_loop(block: Block, phase: Phase) -> None:
+    region, where = block.phases[phase], f"{block.name}.{phase}"
+    if loop := loop_in(region):
+        first = region.ops.index(loop.ops[0])
+        _require(region.ops[first:][: len(loop.ops)] == loop.ops, where, "its loop is in pieces")
+        kept = (*region.outputs, *block.saved(phase))
+        _require(loop.locals.isdisjoint(kept), where, "a chunk outlives its turn of the loop")
+        unfinished = any(total in op.operands for op in loop.ops for total in loop.totals)
+        _require(not unfinished, where, "the loop reads a total before its last turn")
 
 
 def _verify_shapes(op: Op, where: str) -> None:
