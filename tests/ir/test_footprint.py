@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +20,15 @@ SIZES = "train.steps=1 train.global_batch=4 train.seq_len=40"
 
 def measure_blocks(train):
     """For each function of blocks.py: how far live bytes rise in it, and the bytes it returns."""
-    source, measured, entries = importlib.import_module("blocks").__file__, {}, []
+    blocks, measured, entries = importlib.import_module("blocks"), {}, []
+    source = blocks.__file__
+    # A transport has buffers of its own, which it frees in its own time. Values do not matter here.
+    blocks.dist = SimpleNamespace(all_reduce=lambda x, group: None)
+    if hasattr(blocks, "shards"):
+        blocks.shards.collectives = SimpleNamespace(
+            all_gather=lambda whole, part, group: whole.view(-1, len(part)).copy_(part),
+            reduce_scatter=lambda part, whole, group: part.copy_(whole[: len(part)]),
+        )
 
     # A wrapper would hold on to the arguments, and so keep `saved` from being freed.
     def profile(frame, event, result):
@@ -88,8 +97,8 @@ def test_only_the_cpu_keeps_the_attention_matrix_under_dropout(family, out):
     graph = family("gpt2", **DROPOUT).compile(out, SIZES).lowered.program.graph
     cpu, cuda = (footprints(graph.blocks["layer"], d)["forward"].saved for d in ("cpu", "cuda"))
     rows = 2 * 4 * 40
-    # Probabilities and their dropout mask, in place of a log-sum-exp for each row.
-    assert nbytes(cpu) - nbytes(cuda) == rows * 40 * (4 + 1) - rows * 4
+    matrix, log_sums, transposed_output = rows * 40 * (4 + 1), rows * 4, rows * 8 * 4
+    assert nbytes(cpu) - nbytes(cuda) == matrix - log_sums + transposed_output
 
 
 def test_the_meter_counts_a_storage_once_and_until_it_is_freed():
