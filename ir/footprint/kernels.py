@@ -169,6 +169,7 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(["accumulate_outer", "outer_sum"], _outer),
     **dict.fromkeys(["accumulate_rows", "lookup_backward"], _rows),
     "native_layer_norm": _contiguous,
+    "view_as_complex": _contiguous,  # emitted as a copy, which takes any strides
     "native_layer_norm_backward": _layer_norm_backward,
     "attention": attention.forward,
     "attention_backward": attention.backward,

@@ -114,7 +114,8 @@ def _follow(op: Op, value: Value, shard: Shard) -> Positions:
     layouts = dict(zip((*op.operands, *op.results), (*rule.operands, *rule.results), strict=True))
     split = rule.split(layouts[value], shard)
     if split is None or any(len(rule.siblings(factor)) > 1 for factor in split):
-        raise _refusal(op, "mixes positions")
+        joins = "joins the logits of a head that is split by position"
+        raise _refusal(op, joins if op.kind == "all_gather" else "mixes positions")
     operands = tuple(rule.shard(layout, split) for layout in rule.operands)
     if not any(operands):
         raise _refusal(op, "makes a tensor for all positions at once")
