@@ -58,6 +58,16 @@ def test_selective_replays_dropout_to_the_bit(family, tmp_path, attention):
     assert all(torch.equal(kept[name], repeated[name]) for name in kept)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_in_16_bits_the_sums_over_chunks_lose_nothing(net, tmp_path, precision):
+    case, outcomes = net("Stack"), []
+    for n, layout in enumerate([BOTH, "memory.loss_chunk=0"]):
+        case.compile(tmp_path / str(n), layout, f"train.precision={precision} train.steps=1")
+        run_program(tmp_path / str(n))
+        outcomes.append(read_outcome(tmp_path / str(n)))
+    assert_same(*outcomes, case.module)
+
+
 class Tailed(Stack):
     """Many ways from the last layer to the logits."""
 
