@@ -94,7 +94,8 @@ class Job:
         return [contents[rank] for rank in sorted(contents)]
 
     def ask(self, request: str, argument: object) -> list[Any]:
-        """Each rank's `weights` or `grads` of a tensor, or its `records` of a micro-batch."""
+        """Each rank's `weights` or `grads` of a tensor, `records` of a micro-batch, or `stale`
+        buckets."""
         self._send(request, argument)
         answers = [self._receive(rank) for rank in range(self._plan.ranks)]
         for rank, answer in enumerate(answers):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -24,9 +23,6 @@ TOLERANCES: dict[Kind, float] = {
     "update": 1e-3,
 }
 EPSILON = torch.finfo(torch.float32).eps
-FP64_MARGIN = 10
-"""The program's rounding is another draw than the plain model's, from other kernels."""
-NUDGE_MARGIN = 2
 
 
 class Sample(NamedTuple):
@@ -170,51 +166,46 @@ def _factor(found: Tensor, expected: Tensor, apart: float) -> float | None:
     return factor if distance(found, factor * expected) < 1e-2 * apart else None
 
 
+class Trial(NamedTuple):
+    """Another run of the plain model, which differs from the first by rounding alone."""
+
+    run: Callable[[], Values]
+    margin: float
+    """The multiple of that difference which the program is allowed."""
+    finds_zeros: bool = False
+
+
 class Yardstick:
-    """Measures how much of the plain model's own values is rounding, when a tolerance is exceeded.
+    """Measures how much of the plain model's values is rounding, when a tolerance is exceeded."""
 
-    A run in fp64 gives fp32's error. That says nothing of a value which lies so near a kink, such
-    as ReLU's, that rounding decides its side; one of two runs with the weights nudged in opposite
-    directions crosses that kink too.
-    """
-
-    def __init__(
-        self, values: Values, in_fp64: Callable[[], Values], nudged: Callable[[int], Values]
-    ) -> None:
+    def __init__(self, values: Values, trials: Iterable[Trial]) -> None:
         self._values = values
-        self._runs = [in_fp64]
-        self._runs += [partial(nudged, 1), partial(nudged, -1)]
-        self._has_fp64 = False
+        self._trials = list(trials)
         self._rounding: dict[Key, float] = {}
         self._zeros: set[Key] = set()
 
     def apply(self, measurements: Iterable[Measurement]) -> None:
         """Widen the limits that are exceeded, with as few runs as will do."""
         doubtful = [each for each in measurements if not each.agrees and each.key in self._values]
-        while doubtful:
+        while True:
             for each in doubtful:
                 each.rounding = self._rounding.get(each.key, 0.0)
                 each.is_zero = each.key in self._zeros
-            doubtful = [each for each in doubtful if not each.agrees]
-            if not (doubtful and self._runs):
+            if all(each.agrees for each in doubtful) or not self._trials:
                 return
-            learn = self._nudge if self._has_fp64 else self._fp64
-            learn(self._runs.pop(0)())
-            self._has_fp64 = True
+            self._learn(self._trials.pop(0))
 
-    def _fp64(self, exact: Values) -> None:
-        total = float(self._values[Key("gradient norm")])
-        for key in exact.keys() & self._values.keys():
-            error = distance(exact[key], self._values[key])
-            self._allow(key, FP64_MARGIN * error)
+    def _learn(self, trial: Trial) -> None:
+        other, total = trial.run(), float(self._values[Key("gradient norm")])
+        for key in other.keys() & self._values.keys():
+            pair = other[key], self._values[key]
+            error = distance(*pair)
+            self._allow(key, trial.margin * error)
             # What is left where terms cancel can be anything up to their rounding, even 0.
-            if key.kind == "gradient" and norm(exact[key]) <= error < math.inf:
+            may_be_zero = trial.finds_zeros and key.kind == "gradient"
+            if may_be_zero and min(map(norm, pair)) <= error < math.inf:
                 self._zeros.add(key)
                 self._allow(key, EPSILON * total)
-
-    def _nudge(self, nearby: Values) -> None:
-        for key in nearby.keys() & self._values.keys():
-            self._allow(key, NUDGE_MARGIN * distance(nearby[key], self._values[key]))
 
     def _allow(self, key: Key, rounding: float) -> None:
         if math.isfinite(rounding):

@@ -35,6 +35,13 @@ class Refusal:
     help: str | None
 
 
+class LossScale(NamedTuple):
+    """What a step's gradients are multiplied by."""
+
+    value: float = 1.0
+    can_fall: bool = False
+
+
 class Piece(NamedTuple):
     """A box of an unsharded tensor."""
 

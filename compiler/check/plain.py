@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,9 @@ from shardwright.backends.runtime.optimizer import parameter_rules
 from shardwright.backends.runtime.schedule import learning_rate
 from shardwright.compiler.check import dropout
 from shardwright.compiler.check.boundaries import Boundary, Tap, find_boundaries
-from shardwright.compiler.check.measure import Key, Sample, Values, norm
+from shardwright.compiler.check.measure import Key, Sample, Trial, Values, norm
 from shardwright.compiler.check.plan import Plan
+from shardwright.compiler.check.rounding import Rounding, tensors_in
 from shardwright.compiler.models import load_model
 from shardwright.compiler.models.tensors import list_tensors
 from shardwright.ir.diagnostics import UserError
@@ -27,6 +28,11 @@ Batch = Mapping[Sample, tuple[Tensor, Tensor]]
 
 NUDGE = 1e-5
 """Well above the rounding that builds up in a forward pass, and well below any tolerance."""
+FP64_MARGIN = 10
+"""The program's rounding is another draw than the plain model's, from other kernels."""
+NUDGE_MARGIN = 2
+HALF_MARGIN, HALF_DRAWS = 3, 16
+"""A single number's 16-bit error can be small by chance in one draw, but hardly in all of these."""
 
 
 class Plain:
@@ -70,7 +76,7 @@ class Plain:
             vars(values).update(vars(named.tensor))
             torch.utils.swap_tensors(named.tensor, values)  # The module may hold it in a list too.
 
-    def run(self, batch: Batch) -> Values:
+    def run(self, batch: Batch, forward_mode: AbstractContextManager[Any] | None = None) -> Values:
         """The forward and backward of one step, with everything that is compared."""
         tokens = sum(int((targets != IGNORED_TARGET).sum()) for _, targets in batch.values())
         last = len(self._plan.graph.calls) - 1
@@ -79,7 +85,7 @@ class Plain:
         with torch.enable_grad(), dropout.without_dropout(dropout.IN_MODEL):
             for sample, (ids, targets) in batch.items():
                 watched = self.boundaries if sample.micro_batch in self._plan.watched else []
-                with _Taps(self._model.module, watched) as taps:
+                with _Taps(self._model.module, watched) as taps, forward_mode or nullcontext():
                     logits = self._model.forward(ids)
                 logits = logits.flatten(0, 1).to(torch.get_default_dtype())
                 loss = F.cross_entropy(logits, targets.flatten(), reduction="sum")
@@ -98,7 +104,34 @@ class Plain:
         values[Key("gradient norm")] = torch.tensor(gradients, dtype=torch.float64).norm()
         return values
 
-    def run_in_fp64(self, batch: Batch) -> Values:
+    def trials(self, batch: Batch, loss_scale: float) -> list[Trial]:
+        """The runs that show how far rounding in the program's precision can move each value.
+
+        A run in fp64 gives fp32's error. That says nothing of a value which lies so near a kink,
+        such as ReLU's, that rounding decides its side; one of two runs with the weights nudged in
+        opposite directions crosses that kink too.
+        """
+        if self._plan.dtype != torch.float32:
+            runs = (partial(self._run_rounded, batch, loss_scale, n) for n in range(HALF_DRAWS))
+            return [Trial(run, HALF_MARGIN, finds_zeros=True) for run in runs]
+        return [
+            Trial(partial(self._run_in_fp64, batch), FP64_MARGIN, finds_zeros=True),
+            *(Trial(partial(self._run_nudged, batch, sign), NUDGE_MARGIN) for sign in (1, -1)),
+        ]
+
+    def _run_rounded(self, batch: Batch, loss_scale: float, draw: int) -> Values:
+        """Each draw moves the weights as far as rounding does, so all that follows rounds anew."""
+        generator, dtype = torch.Generator().manual_seed(draw), self._plan.dtype
+        floating = {name: p for name, p in self.parameters.items() if p.is_floating_point()}
+
+        def move(weight: Tensor) -> Tensor:
+            noise = torch.rand(weight.shape, generator=generator) - 0.5
+            return weight * (1 + torch.finfo(dtype).eps * noise)
+
+        with self._changed(floating, move):
+            return self.run(batch, Rounding(dtype, loss_scale, floating.values()))
+
+    def _run_in_fp64(self, batch: Batch) -> Values:
         default = torch.get_default_dtype()
         try:
             torch.set_default_dtype(torch.float64)
@@ -109,7 +142,7 @@ class Plain:
         finally:
             torch.set_default_dtype(default)
 
-    def run_nudged(self, batch: Batch, sign: int) -> Values:
+    def _run_nudged(self, batch: Batch, sign: int) -> Values:
         """With every weight moved a little, one way or the other."""
         generator = torch.Generator().manual_seed(0)
 
@@ -181,7 +214,7 @@ class _Taps(ExitStack):
         for tap in (tap for tap in self._taps[path] if (tap.side, tap.turn) == (side, turn)):
             tensors = {
                 tensor
-                for tensor in _tensors_in(passed)
+                for tensor in tensors_in(passed)
                 if tensor.shape == tap.type.shape and tensor.is_floating_point()
             }
             if len(tensors) == 1:
@@ -202,14 +235,6 @@ class _Taps(ExitStack):
                     yield Key.of(boundary, sample), tensor
                     break
         self._seen.clear()
-
-
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
 
 
 def _widen(value: Any) -> Any:

@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from shardwright.backends.pytorch.blocks import function_name, is_empty
 from shardwright.backends.runtime.data import count_steps, open_corpus
 from shardwright.backends.runtime.errors import UsageError
@@ -18,9 +20,11 @@ from shardwright.compiler.config.schema import ModelConfig
 from shardwright.compiler.imports import load_imports
 from shardwright.compiler.launch import world_size
 from shardwright.ir import operators
+from shardwright.ir.autocast import widened
 from shardwright.ir.diagnostics import Location, UserError
-from shardwright.ir.graph import Graph, Op, Phase
+from shardwright.ir.graph import Graph, Op, Phase, Value
 from shardwright.ir.program import Program
+from shardwright.ir.strategy import DTYPES
 from shardwright.ir.text import parse_ir
 from shardwright.passes.errors import source_of
 
@@ -28,6 +32,7 @@ RECORD_BYTES = 2**28
 """If a step's boundary values take more, only its first and last micro-batch are recorded."""
 PHASES: tuple[Phase, ...] = ("forward", "backward")
 """Those whose results cross a call's boundary."""
+_MEMORY = ("peak_bytes", "host_bytes", "resident_bytes")
 _DROPOUT = ("native_dropout", "attention")
 
 
@@ -41,10 +46,16 @@ class Plan:
     folded: Graph
     """The calls before they were split among ranks."""
     program: Program
+    memory: list[dict[str, int]]
+    """Each stage's `peak_bytes`, `host_bytes` and `resident_bytes`."""
 
     @property
     def graph(self) -> Graph:
         return self.program.graph
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.settings["train"]["precision"]]
 
     @property
     def model_folder(self) -> Path:
@@ -88,7 +99,7 @@ class Plan:
     def boundary_bytes(self) -> int:
         """Of one micro-batch's boundary values and their gradients."""
         blocks = map(self.folded.block_of, self.folded.calls)
-        return 2 * sum(value.type.nbytes for block in blocks for value in block.forward.outputs)
+        return 2 * sum(plain_bytes(value) for block in blocks for value in block.forward.outputs)
 
     @property
     def watched(self) -> list[int]:
@@ -141,6 +152,11 @@ class Plan:
         return None
 
 
+def plain_bytes(value: Value) -> int:
+    """A value's size in the plain model, which has no 16-bit tensors."""
+    return value.type.numel * widened(value.dtype).itemsize
+
+
 def _parse(dump: Path) -> Graph | Program:
     try:
         return parse_ir(dump.read_text("utf-8"))
@@ -161,6 +177,8 @@ def read_plan(out: Path) -> Plan:
             raise TypeError("ir/ is incomplete")
         if ranks != math.prod(size for _, size in layout["mesh"]):
             raise ValueError("manifest.json and layout.json differ in their ranks")
+        stages = json.loads((out / "manifest.json").read_bytes())["stages"]
+        memory = [{key: int(stage[key]) for key in _MEMORY} for stage in stages]
         if settings["train"]["epochs"] is not None:
             corpus = open_corpus(out, settings, layout["vocab"])
             settings["train"]["steps"] = count_steps(settings["train"], corpus)
@@ -170,7 +188,7 @@ def read_plan(out: Path) -> Plan:
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UserError(
             f"cannot read the description of the program in {out}",
-            note="`check` needs settings.json, layout.json and ir/ as they were compiled\n"
+            note="`check` needs the three JSON files and ir/ as they were compiled\n"
             f"{type(error).__name__}: {error}",
             help="compile again",
         ) from None
@@ -182,6 +200,7 @@ def read_plan(out: Path) -> Plan:
         model=model,
         folded=folded,
         program=program,
+        memory=memory,
     )
     for op in plan.random_operators():
         if op.kind not in _DROPOUT:

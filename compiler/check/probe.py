@@ -23,13 +23,23 @@ import torch
 from torch import Tensor
 
 from shardwright.compiler.check import dropout, messages
-from shardwright.compiler.check.messages import Crash, Pause, Piece, Point, Record, Refusal
+from shardwright.compiler.check.messages import (
+    Crash,
+    LossScale,
+    Pause,
+    Piece,
+    Point,
+    Record,
+    Refusal,
+)
+from shardwright.ir.autocast import widened
 
 
 class Probe:
     def __init__(self, scratch: Path) -> None:
         self._connection = Client(str(scratch / messages.SOCKET), family="AF_UNIX")
         self._shares: dict[str, list[Any]] = defaultdict(list)
+        self._buckets: list[Any] = []
         self._records: dict[int | None, list[Record]] = defaultdict(list)
         self._watched: Collection[int] = ()
         self._micro_batch: int | None = None
@@ -53,6 +63,8 @@ class Probe:
     def _answer(self, request: str, argument: Any) -> object:
         if request == "records":
             return self._records.pop(argument, [])
+        if request == "stale":
+            return [bucket.name for bucket in self._buckets if _is_stale(bucket)]
         return [
             Piece(box.offsets, _copy(box.view(flat)))
             for share in self._shares[argument]
@@ -77,13 +89,18 @@ class Probe:
 
     def _model(self, construct: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
         construct(model, *args, **kwargs)
+        self._buckets = model.buckets
         for share in model.shares:
             self._shares[share.name].append(share)
 
     def _step(self, step: Callable[..., Any], stage: Any, batch: Any) -> Any:
         self._records.clear()
         micro_batches = (batch[index] for index in range(len(batch)))
-        self.pause("batch", [(_copy(each.ids), _copy(each.targets)) for each in micro_batches])
+        tokens = [(_copy(each.ids), _copy(each.targets)) for each in micro_batches]
+        scale = LossScale()
+        if scaler := stage.optimizer.loss_scale:
+            scale = LossScale(float(scaler.value), scaler.can_fall(float(scaler.value)))
+        self.pause("batch", (tokens, scale))
         result = step(stage, batch)
         self.pause("update", (float(result.loss), float(result.grad_norm)))
         return result
@@ -121,7 +138,19 @@ def _wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    dtype = widened(tensor.dtype)
+    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _is_stale(bucket: Any) -> bool:
+    """Whether the weights that blocks compute with are not the rounded master weights."""
+    stores = bucket.masters, bucket.owned_weights
+    part = importlib.import_module("runtime.stores").Part
+    for window in bucket.windows(*stores):
+        masters, weights = (part(store, window).read().to("cpu", copy=True) for store in stores)
+        if not torch.equal(masters.to(weights.dtype), weights):
+            return True
+    return False
 
 
 def _attend_without_dropout(attend: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

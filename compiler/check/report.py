@@ -12,6 +12,7 @@ from shardwright.compiler.check.measure import TOLERANCES, Measurement
 from shardwright.compiler.check.plan import Plan
 from shardwright.compiler.output import check_output
 from shardwright.ir import operators
+from shardwright.ir.autocast import HALF
 from shardwright.ir.diagnostics import Location, UserError
 from shardwright.ir.graph import Op, Phase
 from shardwright.passes.errors import source_of
@@ -43,6 +44,11 @@ class Report:
         plan = self._plan
         where = f"{counted(plan.ranks, 'rank')} ({device})"
         lines = [f"Checking {counted(steps, 'step')} of {plan.out} on {where}."]
+        if plan.dtype in HALF:
+            precision = plan.settings["train"]["precision"]
+            lines.append(
+                f"The limits are measured from the plain model's own error in {precision}."
+            )
         if plan.has_dropout:
             lines.append("Dropout is switched off on both sides, since their masks would differ.")
         return "\n".join(lines)
@@ -66,6 +72,14 @@ class Report:
             help=f"see {self._plan.out / 'runtime' / 'initial.py'} and model.py beside it",
         )
 
+    def stale_weights(self, bucket: str, rank: int, step: int) -> Fault:
+        return Fault(
+            f"after step {step}, `{bucket}` computes with other weights than its masters",
+            at=Location(str(self._plan.out / "runtime" / "optimizer.py")),
+            note=f"rank {rank}'s copy is not the master weights, rounded",
+            help="see where the update copies them back",
+        )
+
     def __str__(self) -> str:
         rows = [("compared", "error", "limit", "at")]
         for kind in _KINDS:
@@ -85,7 +99,8 @@ class Report:
         if zeros := list(dict.fromkeys(m.key.subject for m in excused if m.is_zero)):
             more = f" and {len(zeros) - 1} more" if zeros[1:] else ""
             yield f"The true gradient of `{zeros[0]}`{more} is zero; both sides hold only rounding."
-        if widened := [m for m in excused if not m.is_zero]:
+        widened = [m for m in excused if not m.is_zero]
+        if widened and self._plan.dtype not in HALF:
             worst = max(widened, key=lambda m: m.error)
             yield (
                 f"{counted(len(widened), 'value')} exceeded the standard limit by no more than the "

@@ -1,4 +1,4 @@
-"""Whether this machine has the devices and the memory for a check, from the IR alone."""
+"""Whether this machine has the devices and the memory for a check, from the program's plan."""
 
 import math
 from contextlib import suppress
@@ -7,11 +7,10 @@ from pathlib import Path
 import torch
 
 from shardwright.backends.runtime.modes import moment_kinds
-from shardwright.compiler.check.plan import Plan
+from shardwright.compiler.check.plan import Plan, plain_bytes
 from shardwright.compiler.machine import host_memory
 from shardwright.ir.diagnostics import Location, UserError
 from shardwright.ir.graph import Graph
-from shardwright.ir.program import Run, Stage
 
 PROCESS_BYTES = 200e6
 """What Python and torch take in each process."""
@@ -33,14 +32,15 @@ def choose_device(plan: Plan, requested: str | None) -> str:
 
 
 def require_memory(plan: Plan, device: str) -> None:
-    stages = [_rank_bytes(plan, stage) for stage in plan.program.stages]
-    ranks = plan.ranks * PROCESS_BYTES
-    if device == "cpu":
-        ranks += sum(stages) * plan.ranks / len(stages)
-    else:
+    on_host = "resident_bytes" if device == "cpu" else "host_bytes"
+    mean = sum(stage[on_host] for stage in plan.memory) / len(plan.memory)
+    records = len(plan.watched) * plan.boundary_bytes / len(plan.memory)
+    ranks = plan.ranks * (PROCESS_BYTES + mean + records)
+    if device == "cuda":
+        peak = max(stage["peak_bytes"] for stage in plan.memory)
         size = min(torch.cuda.get_device_properties(i).total_memory for i in range(plan.ranks))
-        if max(stages) > size:
-            message = f"a rank needs about {_gb(max(stages))}, but a GPU here has {_gb(size)}"
+        if peak > size:
+            message = f"a rank needs about {_gb(peak)}, but a GPU here has {_gb(size)}"
             raise UserError(message, at=Location(str(plan.out)), help=_FIX)
     plain, free = _plain_bytes(plan), available_memory()
     if ranks + plain > free:
@@ -62,30 +62,6 @@ def available_memory() -> int:
     return min(limits)
 
 
-def _rank_bytes(plan: Plan, stage: Stage) -> float:
-    graph, moments = plan.graph, len(moment_kinds(plan.settings["optimizer"]))
-    state = 0.0
-    for bucket in stage.buckets:
-        # ZeRO divides the moments from stage 1, the gradients from 2 and the weights from 3.
-        moment, gradient, weight = (
-            1 / graph.mesh.size("dp") if bucket.zero >= first else 1 for first in (1, 2, 3)
-        )
-        for parameter in (graph.parameters[name] for name in bucket.parameters):
-            training = gradient + moments * moment if parameter.role == "trainable" else 0
-            state += parameter.type.nbytes * (weight + training)
-
-    saved = dict.fromkeys(stage.chunks, 0)
-    for call in graph.calls:
-        if call.chunk in saved:
-            saved[call.chunk] += sum(v.type.nbytes for v in graph.block_of(call).saved("forward"))
-    live = peak = 0
-    for run in stage.step:
-        if isinstance(run, Run):
-            live += {"forward": 1, "backward": -1}.get(run.phase, 0) * saved[run.chunk]
-            peak = max(peak, live)
-    return state + peak + len(plan.watched) * plan.boundary_bytes / len(plan.program.stages)
-
-
 def _plain_bytes(plan: Plan) -> float:
     """At its largest, while the fp64 run stands beside the fp32 one."""
     moments = len(moment_kinds(plan.settings["optimizer"]))
@@ -100,7 +76,7 @@ def _plain_bytes(plan: Plan) -> float:
 def _activation_bytes(graph: Graph) -> int:
     """Autograd keeps about half of all results, which in fp64 is the size of all in fp32."""
     sizes = {
-        name: sum(v.type.nbytes for op in block.ops() if op.kind != "weight" for v in op.results)
+        name: sum(plain_bytes(v) for op in block.ops() if op.kind != "weight" for v in op.results)
         for name, block in graph.blocks.items()
     }
     return sum(sizes[call.block] for call in graph.calls)

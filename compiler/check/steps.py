@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -26,7 +25,7 @@ from shardwright.compiler.check.measure import (
     measure,
     norm,
 )
-from shardwright.compiler.check.messages import Piece, Record
+from shardwright.compiler.check.messages import LossScale, Piece, Record
 from shardwright.compiler.check.plain import Plain
 from shardwright.compiler.check.plan import PHASES, Plan, read_plan
 from shardwright.compiler.check.report import Report
@@ -62,10 +61,17 @@ def check(
         comparison = _Comparison(plan, job, Plain(plan), report, timeout)
         try:
             job.connect()
-            for step in range(1, steps + 1):
+            for step in range(1, plan.settings["train"]["steps"] + 1):
                 say(comparison.take_step(step))
+                if comparison.updates == steps:
+                    break
         except Fault as fault:
             report.fault = fault
+    if not (report.fault or comparison.updates):
+        raise UserError(
+            "the gradients overflow in every step of the run, so there are none to compare",
+            help="compile with more train.steps, or a lower train.loss_scale.initial",
+        )
     return report
 
 
@@ -77,6 +83,9 @@ class _Comparison:
         self._timeout = timeout
         self._places = [plan.coordinates(rank) for rank in range(plan.ranks)]
         self._step = 0
+        self._scale = LossScale()
+        self.updates = 0
+        """The steps so far, less those that fp16 skipped."""
 
     def take_step(self, step: int) -> str:
         """Returns a line that says how it went; raises `Fault` where the two part."""
@@ -93,9 +102,7 @@ class _Comparison:
                 f"in step {step}, so there is nothing to compare",
                 help="check fewer steps, or lower optimizer.lr" if step > 1 else None,
             )
-        yardstick = Yardstick(
-            expected, partial(plain.run_in_fp64, batch), partial(plain.run_nudged, batch)
-        )
+        yardstick = Yardstick(expected, plain.trials(batch, self._scale.value))
 
         losses = job.run_to("gradients", seconds)
         norms: list[float] = []
@@ -104,6 +111,8 @@ class _Comparison:
             *self._loss(losses, expected),
             *self._gradients(expected, norms),
         ]
+        if self._scale.can_fall and not math.isfinite(sum(norms)):
+            return self._skip(found, yardstick, seconds)
         yardstick.apply(found)
         if all(each.agrees for each in found if each.key.kind not in _AT_BOUNDARIES):
             others = {m.key[:3] for m in found if not m.agrees and m.error > ANOTHER_VALUE}
@@ -119,10 +128,27 @@ class _Comparison:
         ]
         yardstick.apply(found)
         self._report.add([*found, *self._updates(allowed)])
+        self._require_rounded_masters()
+        self.updates += 1
         return (
             f"step {step}  loss {results[0][0]:.6f} (plain {loss:.6f})  "
             f"grad_norm {results[0][1]:.6g} (plain {grad_norm:.6g})"
         )
+
+    def _skip(self, found: Sequence[Measurement], yardstick: Yardstick, seconds: float) -> str:
+        """A step that overflows must still have the right loss, and must change no weight."""
+        losses = [each for each in found if each.key.kind == "loss"]
+        yardstick.apply(losses)
+        self._job.run_to("update", seconds)
+        unchanged = dict.fromkeys(self._plain.parameters, (0.0, 0.0))
+        self._report.add([*losses, *self._updates(unchanged)])
+        return f"step {self._step}  skipped: the gradients overflow at scale {self._scale.value:g}"
+
+    def _require_rounded_masters(self) -> None:
+        """One update is too small a change to show in the next step's 16-bit values."""
+        for rank, buckets in enumerate(self._job.ask("stale", None)):
+            if buckets:
+                raise self._report.stale_weights(buckets[0], rank, self._step)
 
     def _next_batch(self) -> dict[Sample, tuple[Tensor, Tensor]]:
         plan = self._plan
@@ -131,7 +157,8 @@ class _Comparison:
         if self._step == 1:
             self._plain.start_from(self._starting_values)
         batch: dict[Sample, tuple[Tensor, Tensor]] = {}
-        for place, micro_batches in zip(self._places, batches, strict=True):
+        _, self._scale = batches[0]
+        for place, (micro_batches, _) in zip(self._places, batches, strict=True):
             for index, tokens in enumerate(micro_batches):
                 batch.setdefault(Sample(place["dp"], index), tokens)
         return batch
@@ -145,6 +172,8 @@ class _Comparison:
     def _fetch(self, request: str, name: str) -> Whole | None:
         answers = enumerate(self._job.ask(request, name))
         pieces = [(rank, piece) for rank, answer in answers for piece in answer]
+        for _, piece in pieces if request == "grads" else ():
+            piece.values.div_(self._scale.value)
         return assemble(self._plain.tensors[name].shape, pieces)
 
     def _boundaries(self, expected: Values) -> Iterator[Measurement]:
@@ -153,6 +182,8 @@ class _Comparison:
             results: dict[tuple[int, int, Phase], dict[int, list[Tensor]]] = {}
             for rank, records in enumerate(self._job.ask("records", micro_batch)):
                 for call, phase, tensors in self._attribute(rank, records):
+                    if phase == "backward":
+                        tensors = [tensor / self._scale.value for tensor in tensors]
                     results.setdefault((self._places[rank]["dp"], call, phase), {})[rank] = tensors
             for dp in range(self._plan.graph.mesh.size("dp")):
                 sample = Sample(dp, micro_batch)

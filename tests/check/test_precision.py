@@ -1,0 +1,60 @@
+"""`check` on 16-bit and offloaded programs."""
+
+import pytest
+
+from shardwright.ir.diagnostics import UserError
+from tests.check.test_agreement import ADAMW, agreeing, subjects
+from tests.check.test_faults import assert_blames
+
+
+@pytest.fixture(scope="module")
+def bf16(net, tmp_path_factory):
+    out = tmp_path_factory.mktemp("bf16") / "out"
+    return net("Stack", depth=2).compile(out, "tp=2 train.precision=bf16 micro_batch=8").out
+
+
+def test_an_offloaded_bf16_program_agrees(family, out, checked, tmp_path):
+    case = family("llama")
+    offload = (
+        f"memory.offload.optimizer=nvme memory.offload.params=cpu memory.offload.path={tmp_path}"
+    )
+    case.compile(out, "dp=2 zero=3 train.precision=bf16", ADAMW, offload)
+    report = agreeing(checked, out)
+    assert subjects(report, "gradient") == {name for name, _ in case.module.named_parameters()}
+    assert subjects(report, "output") == set(range(5))
+
+
+def test_fp16_is_compared_once_its_scale_has_fallen(net, out, checked):
+    case = net("Stack", depth=2)
+    settings = "pp=2 train.precision=fp16 train.loss_scale.initial=16777216"
+    case.compile(out, settings, "train.steps=1")
+    with pytest.raises(UserError, match="overflow in every step"):
+        checked(out)
+
+    case.compile(out, settings, "train.steps=9")
+    lines = []
+    report = agreeing(checked, out, steps=1, say=lines.append)
+    assert "skipped" in lines[1]
+    assert {m.step for m in report.measurements if m.key.kind == "gradient"} == {len(lines) - 1}
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "title"),
+    [
+        (
+            "blocks.py",
+            'dw["up.bias"] +=',
+            'dw["up.bias"] += 1.05 *',
+            "the gradient of `layers.1.up.",
+        ),
+        ("blocks.py", '+ w["down.bias"]', '+ 1.2 * w["down.bias"]', "the output of `layers.0`"),
+        (
+            "runtime/optimizer.py",
+            '"w").copy_(masters)',
+            '"w")',
+            "after step 1, `embedding` computes",
+        ),
+    ],
+)
+def test_a_fault_shows_above_the_rounding(bf16, edited, checked, file, old, new, title):
+    assert_blames(checked(edited(bf16, file, old, new)), title)
