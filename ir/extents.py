@@ -83,7 +83,7 @@ def staging(program: Program) -> Staging:
     if tiers.activations != "none":
         outputs = (value for block in graph.blocks.values() for value in block.forward.outputs)
         largest = max(largest, *(value.type.numel for value in outputs))
-    masters_stream = tiers.params != "none" and all(e.dtype == torch.float32 for e in extents)
+    masters_stream = tiers.params != "none" and any(e.dtype == torch.float32 for e in extents)
     return Staging(
         page=min(LARGEST_PAGE, _round_up(-(-largest // _LANES), _PAGE_UNIT)),
         lanes=_LANES,

@@ -35,9 +35,9 @@ SavedAction = Literal["start_offload", "wait_offload", "start_reload", "wait_rel
 class Bucket:
     """Parameters that lie in one flat buffer and are gathered and reduced together.
 
-    Every call owns one bucket, which has the call's name, and one more for each lower ZeRO stage
-    among its parameters. Parameters that several calls use lie in buckets of their own, laid out
-    alike on every stage that holds them.
+    Every call owns one bucket, which has the call's name, and one more, `call/label`, for each
+    lower ZeRO stage or other dtype among its parameters. Parameters that several calls use lie in
+    buckets of their own, laid out alike on every stage that holds them.
 
     From ZeRO 1 a rank updates only its slice. Whole weights and gradients either stay on the
     device and move once in a step, or are transient: they exist only around each use.
@@ -47,7 +47,7 @@ class Bucket:
     parameters: tuple[str, ...]
     zero: int = 0
     beside: str | None = None
-    """The call that owns it, where that call's first bucket has a higher ZeRO stage."""
+    """The call that owns it, unless it is that call's first bucket."""
     group: int | None = None
     """The ranks among which it is sliced, where they are fewer than dp."""
     params: Tier = "none"
@@ -248,5 +248,5 @@ def applies(graph: Graph, action: Action, bucket: Bucket) -> bool:
 
 def scales_loss(graph: Graph) -> bool:
     """Whether gradients are so narrow in range that the backward starts from a scaled loss."""
-    trained = (p for p in graph.parameters.values() if p.role == "trainable")
-    return any(parameter.type.dtype == torch.float16 for parameter in trained)
+    weights = (p for p in graph.parameters.values() if p.role != "buffer")
+    return any(parameter.type.dtype == torch.float16 for parameter in weights)

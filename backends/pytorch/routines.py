@@ -74,7 +74,7 @@ class Routines:
         if name in self.attributes:
             return f"self.{self.attributes[name]}"
         if owner := self.stage.bucket(name).beside:
-            return f"{self.bucket(owner)}.at_zero[{self.stage.bucket(name).zero}]"
+            return self.bucket(owner) + _other(name)
         return f"buckets[{self.place[name]}]"
 
     def method(self, out: Lines, routine: Routine) -> None:
@@ -106,9 +106,8 @@ class Routines:
             )
         if offset is None:
             return f"{self.bucket(name)}.{move.action}()"
-        bucket = self.stage.bucket(name)
-        lower = f".at_zero[{bucket.zero}]" if bucket.beside else ""
-        return f"buckets[{index}]{lower}.{move.action}()"
+        other = _other(name) if self.stage.bucket(name).beside else ""
+        return f"buckets[{index}]{other}.{move.action}()"
 
     def sweep(self, out: Lines, sweep: Sweep, phase: Phase | None) -> None:
         calls = [self.graph.calls[index] for index in sweep.calls]
@@ -209,6 +208,11 @@ class Routines:
             and used.intersection(bucket.parameters)
         ]
         return " | ".join(f"{bucket}.{field}" for bucket in buckets)
+
+
+def _other(name: str) -> str:
+    """The way from a call's first bucket to another of its buckets."""
+    return f".others[{literal(name.rpartition('/')[2]).text}]"
 
 
 def _write(out: Lines, lines: Sequence[_Guarded]) -> None:

@@ -77,8 +77,8 @@ def backward(
     else:
         dropped, d_weights = stats[0], dy @ v.mT
         if dropout:
-            factor = stats[1].to(q.dtype).mul_(1 / (1 - dropout) if dropout < 1 else 0.0)
-            dropped, d_weights = dropped * factor, d_weights.mul_(factor)
+            kept, factor = stats[1], 1 / (1 - dropout) if dropout < 1 else 0.0
+            dropped, d_weights = (dropped * kept).mul_(factor), d_weights.mul_(kept).mul_(factor)
         d_scores = aten._softmax_backward_data(d_weights, stats[0], -1, q.dtype).mul_(scale)
         dq, dk, dv = d_scores @ k, d_scores.mT @ q, dropped.mT @ dy
     return dq, _sum_heads(dk, key_heads), _sum_heads(dv, key_heads)

@@ -50,9 +50,10 @@ class Bucket:
         self.optimizer_tier: str = spec["optimizer"]
         self.weights: dict[str, Tensor] = first.weights if first else {}
         self.grads: dict[str, Tensor] = first.grads if first else {}
-        self.at_zero: dict[int, Bucket] = first.at_zero if first else {}
-        """The call's buckets by their ZeRO stage."""
-        self.at_zero[self.zero] = self
+        self.others: dict[str, Bucket] = {}
+        """The call's buckets of a lower ZeRO stage or another dtype, by the end of their names."""
+        if first:
+            first.others[self.name.rpartition("/")[2]] = self
 
         self._tiers = tiers
         self._dp = mesh["dp"]

@@ -50,10 +50,12 @@ def outer_sum(a: Tensor, b: Tensor) -> Tensor:
 def layer_norm(
     x: Tensor, shape: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For a 16-bit x, with an fp32 mean and rstd. The CPU gives those only to fp32 weights."""
-    if not x.is_cuda:
-        weight = x.new_ones(shape, dtype=torch.float32) if weight is None else weight.float()
-        bias = _cast(bias, torch.float32)
+    """For a 16-bit x and fp32 weights. The mean and rstd are fp32."""
+    if x.is_cuda:  # Its kernel takes one dtype.
+        y, mean, rstd = torch.native_layer_norm(x.float(), shape, weight, bias, eps)
+        return y.to(x.dtype), mean, rstd
+    if weight is None:  # The statistics take the weight's dtype.
+        weight = x.new_ones(shape, dtype=torch.float32)
     return torch.native_layer_norm(x, shape, weight, bias, eps)
 
 
@@ -72,10 +74,9 @@ def layer_norm_backward(
     backward = torch.ops.aten.native_layer_norm_backward
     if x.dtype == mean.dtype:
         return backward(dy, x, shape, mean, rstd, weight, bias, wanted)
-    if x.is_cuda:  # It sums in fp32, but takes and gives the weights in the dtype of x.
-        affine = _cast(weight, x.dtype), _cast(bias, x.dtype)
-        dx, d_weight, d_bias = backward(dy, x, shape, mean, rstd, *affine, wanted)
-        return dx, _cast(d_weight, mean.dtype), _cast(d_bias, mean.dtype)
+    if x.is_cuda:
+        dx, *sums = backward(dy.float(), x.float(), shape, mean, rstd, weight, bias, wanted)
+        return dx.to(x.dtype), *sums
 
     # The CPU's 16-bit kernel sums over tokens in 16 bits, and stalls after a few hundred.
     dx = x.new_empty(x.shape)
@@ -90,10 +91,6 @@ def layer_norm_backward(
             if total is not None:
                 total.add_(part)
     return dx, d_weight, d_bias
-
-
-def _cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if x is None else x.to(dtype)
 
 
 def rms_normalize(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,7 @@ def backward(
     repeated = 2 * _repeated(q, k)
     if chosen == "efficient":
         return gradients, repeated + _bias(mask, k)
-    matrices = 4 if op.kwargs["dropout"] else 2
+    matrices = 3 if op.kwargs["dropout"] else 2
     scratch = matrices * _entries(q, k) * q.dtype.itemsize + (repeated or _batch_copy(dy, tensors))
     return gradients, scratch
 

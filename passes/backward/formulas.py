@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from shardwright.ir.autocast import widened
 from shardwright.ir.builder import Builder
 from shardwright.ir.graph import DEVICE, Op, Value
-from shardwright.passes.canonicalize.spellings import cast, permutation, permute, reshape
+from shardwright.passes.canonicalize.spellings import permutation, permute, reshape
 from shardwright.passes.tensor.rules import einsum_terms
 
 Gradients = Sequence[Value | None] | None
@@ -163,8 +162,6 @@ def _layer_norm(b: Builder, op: Op, dy: Value, *_statistics: None) -> Gradients:
     x, shape, weight, bias, _eps = op.args
     _, mean, rstd = op.results
     wanted = (True, weight is not None, bias is not None)
-    # Their gradients are sums over tokens, and come in their dtype.
-    weight, bias = (value and cast(b, value, widened(value.dtype)) for value in (weight, bias))
     return b.emit("native_layer_norm_backward", dy, x, shape, mean, rstd, weight, bias, wanted)
 
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from shardwright.ir import paths
 from shardwright.ir.graph import CONSTANTS, Call, Graph
 from shardwright.ir.program import Bucket, Stage
@@ -40,7 +42,7 @@ class Packing:
                 sorted({stage_of[graph.calls[index].chunk] for index in indices})
             )
             for indices, group in groups.items()
-            for zero, names in self._by_stage(group).items()
+            for (zero, _), names in self._groups(group).items()
         }
 
     def stage_buckets(self, stage: Stage, shared: Sequence[Bucket]) -> tuple[Bucket, ...]:
@@ -58,40 +60,40 @@ class Packing:
     def _owned(self, call: Call, elsewhere: set[str]) -> list[Bucket]:
         names = [name for name in call.weights.values() if name not in elsewhere]
         buffers = [name for name in names if self.graph.parameters[name].role == "buffer"]
-        groups = self._by_stage([name for name in names if name not in buffers])
-        (highest, first), *others = groups.items() or [(0, [])]
-        return [
-            self._bucket(call.name, [*first, *buffers], highest),
-            *(
-                replace(self._bucket(f"{call.name}/zero{zero}", rest, zero), beside=call.name)
-                for zero, rest in others
-            ),
-        ]
+        groups = self._groups([name for name in names if name not in buffers])
+        ((highest, usual), first), *others = groups.items() or [((0, torch.float32), [])]
+        buckets = [self._bucket(call.name, [*first, *buffers], highest)]
+        for (zero, dtype), rest in others:
+            traits = {f"zero{zero}": zero != highest, str(dtype).split(".")[1]: dtype != usual}
+            label = "_".join(trait for trait, differs in traits.items() if differs)
+            bucket = self._bucket(f"{call.name}/{label}", rest, zero)
+            buckets.append(replace(bucket, beside=call.name))
+        return buckets
 
     def _bucket(self, name: str, parameters: Sequence[str], zero: int) -> Bucket:
         group = self.model.group if zero else None
         return replace(self.model, name=name, parameters=tuple(parameters), zero=zero, group=group)
 
-    def _by_stage(self, names: Sequence[str]) -> dict[int, list[str]]:
-        """Parameters by ZeRO stage, the highest first.
+    def _groups(self, names: Sequence[str]) -> dict[tuple[int, torch.dtype], list[str]]:
+        """Parameters by ZeRO stage and dtype: the highest stage first, then the narrowest dtype.
 
         A vector beside a matrix travels in its message at no cost. Vectors alone would need
         messages of their own for every micro-batch, so they stay whole.
         """
         types = {name: self.graph.parameters[name].type for name in names}
-        only_vectors = all(len(type.shape) < 2 for type in types.values())
-        groups: dict[int, list[str]] = defaultdict(list)
+        with_matrices = {type.dtype for type in types.values() if len(type.shape) >= 2}
+        groups: dict[tuple[int, torch.dtype], list[str]] = defaultdict(list)
         for name, type in types.items():
             stated = stated_stage(name, self.stages)
             zero = self.model.zero if stated is None else stated
             if self.keep_whole is None:
-                is_small = only_vectors and stated is None
+                is_small = type.dtype not in with_matrices and stated is None
             else:
                 is_small = type.numel <= self.keep_whole
             if (self.model.group or self.graph.mesh.size("dp")) == 1:
                 zero = 0
-            groups[min(zero, _WHOLE) if is_small else zero].append(name)
-        return dict(sorted(groups.items(), reverse=True))
+            groups[min(zero, _WHOLE) if is_small else zero, type.dtype].append(name)
+        return dict(sorted(groups.items(), key=lambda item: (-item[0][0], item[0][1].itemsize)))
 
 
 def stated_stage(path: str, stages: Mapping[str, int]) -> int | None:

@@ -88,3 +88,72 @@ def test_attention(dropout, masking):
         expected = (weights * stats[1] / (1 - dropout)) @ v.repeat_interleave(2, 1)
     assert_close(out, expected)
     assert_close(tuple(found), torch.autograd.grad(expected, (q, k, v), dy))
+
+
+HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(kernels, "TILE_ROWS", 700)
+    monkeypatch.setattr(kernels, "TILE_COLUMNS", 3)
+
+
+@HALVES
+def test_sums_over_tokens_neither_stall_nor_overflow(dtype, small_tiles):
+    """4096 terms near 100: a bf16 sum stops growing, and an fp16 one ends at 65504."""
+    x, dy = torch.randn(2, 2048, 8).to(dtype), (100 + torch.randn(2, 2048, 8)).to(dtype)
+    ids, (weight, bias) = torch.randint(3, (2, 2048)), torch.randn(2, 8)
+
+    def gradients(x, dy):
+        outer, rows = torch.ones(8, 5), torch.ones(3, 8)
+        kernels.add_outer(outer, dy, x[..., :5].abs())
+        kernels.add_rows(rows, dy, ids)
+        _, mean, rstd = kernels.layer_norm(x, (8,), weight, bias, 1e-5)
+        return (
+            outer,
+            rows,
+            mean,
+            rstd,
+            kernels.layer_norm_backward(dy, x, mean, rstd, weight, bias)[2],
+        )
+
+    assert_close(gradients(x, dy), gradients(x.float(), dy.float()), rtol=1e-5, atol=1e-5)
+
+
+@HALVES
+@pytest.mark.parametrize("shape", [(), (5000,), (1, 3, 2500), (900, 4)])
+def test_a_gradient_is_widened_a_tile_at_a_time(dtype, shape, small_tiles):
+    x, grad = torch.randn(shape).to(dtype), torch.randn(shape)
+    expected = grad + x
+    kernels.add_widened(grad, x)
+    assert torch.equal(grad, expected)
+
+
+@HALVES
+def test_norms_in_16_bits_round_only_their_results(dtype, small_tiles):
+    x, dy = (300 * torch.randn(2, 2, 400, 8)).to(dtype)  # The squares overflow fp16.
+    wide = x.float().requires_grad_()
+
+    y, rstd = kernels.rms_normalize(x, 1e-5)
+    assert_close(y, F.rms_norm(wide, (8,), eps=1e-5).to(dtype))
+    expected = kernels.rms_normalize_backward(dy.float(), y.float(), rstd)
+    assert_close(kernels.rms_normalize_backward(dy, y, rstd), expected.to(dtype))
+
+    y, mean, rstd = kernels.layer_norm(x, (8,), None, None, 1e-5)
+    expected = F.layer_norm(wide, (8,))
+    assert mean.dtype == rstd.dtype == torch.float32
+    assert_close(y, expected.to(dtype))
+    (dx,) = torch.autograd.grad(expected, wide, dy.float())
+    assert_close(kernels.layer_norm_backward(dy, x, mean, rstd)[0], dx.to(dtype))
+
+
+@HALVES
+def test_the_loss_of_16_bit_logits_takes_its_scale_as_a_tensor(dtype):
+    logits, targets = torch.randn(2, 3, 6).to(dtype), torch.tensor([[0, -100, 5], [-100, 3, 2]])
+    wide = logits.float().requires_grad_()
+    expected = F.cross_entropy(wide.flatten(0, 1), targets.flatten(), reduction="sum")
+    loss, log_probs = losses.cross_entropy(logits, targets)
+    assert_close(loss, expected)
+    found = losses.cross_entropy_backward(torch.tensor(1e5), log_probs, targets)
+    assert_close(found, *torch.autograd.grad(1e5 * expected, wide))

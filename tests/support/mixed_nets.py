@@ -75,4 +75,16 @@ class OnPurpose(Mlp):
         return x + self.down(hidden.tanh())
 
 
-LAYERS = ["Tables", "Writes", "Overflows", "HiddenRows", "OnPurpose"]
+class Slopes(Mlp):
+    """Integer positions meet a learnt table, whose dtype PyTorch would give them."""
+
+    def __init__(self):
+        super().__init__()
+        self.frequencies = nn.Parameter(torch.rand(2, WIDTH // 2))
+
+    def forward(self, x):
+        positions = torch.arange(x.shape[1])[:, None]
+        return super().forward(x + (positions * self.frequencies.flatten()).sin())
+
+
+LAYERS = ["Tables", "Writes", "Overflows", "HiddenRows", "OnPurpose", "Slopes"]
