@@ -110,11 +110,22 @@ def _rms_norm(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
     return _pointwise(op, tensors, device)[0], 2 * _widened(op.args[0])
 
 
-def _layer_norm_backward(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
-    dy, x = op.args[:2]
-    is_tiled = device == "cpu" and x.dtype in HALF
-    scratch = 3 * _tile(x, x.shape[-1]) + _copy_of(dy, tensors) if is_tiled else 0
+def _layer_norm(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    """On CUDA a 16-bit norm runs in fp32. Its operand's copy is gone when the result is cast."""
+    x = op.args[0]
+    is_widened = device == "cuda" and x.dtype in HALF
+    scratch = 2 * _widened(x) - x.type.nbytes if is_widened else 0
     return [fresh(result) for result in op.results], scratch
+
+
+def _layer_norm_backward(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
+    """In 16 bits: dy, x and dx in fp32, which the CPU makes a tile at a time."""
+    (dy, x), results = op.args[:2], [fresh(result) for result in op.results]
+    if x.dtype not in HALF:
+        return results, 0
+    if device == "cuda":
+        return results, 3 * _widened(x) - x.type.nbytes
+    return results, 3 * _tile(x, x.shape[-1]) + _copy_of(dy, tensors)
 
 
 def _rows(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
@@ -168,7 +179,7 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(["cross_entropy_backward", "shard_cross_entropy_backward"], _in_place(1)),
     **dict.fromkeys(["accumulate_outer", "outer_sum"], _outer),
     **dict.fromkeys(["accumulate_rows", "lookup_backward"], _rows),
-    "native_layer_norm": _contiguous,
+    "native_layer_norm": _layer_norm,
     "view_as_complex": _contiguous,  # emitted as a copy, which takes any strides
     "native_layer_norm_backward": _layer_norm_backward,
     "attention": attention.forward,
