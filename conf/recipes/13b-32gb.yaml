@@ -5,10 +5,10 @@ model:
   spec: llama
   args: {vocab: 32000, layers: 40, hidden: 5120, heads: 40, ffn: 13824}
 
-cluster: {devices: 1, device: cuda, device_memory: 32GiB}
+cluster: {devices: 1, device: cuda, device_memory: 32GB}
 
 memory:
-  budget: 30GiB       # leaves room for CUDA's context and its allocator
+  budget: 30GB        # leaves room for CUDA's context and its allocator
   recompute: auto
   offload: {optimizer: cpu}
 

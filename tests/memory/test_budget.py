@@ -15,9 +15,9 @@ LLAMA = {"spec": "llama", "args": {"layers": 8, "hidden": 64, "heads": 4, "ffn":
 
 @pytest.fixture
 def compiled(out):
-    def make(*settings):
+    def make(*settings, **more):
         conf = {"model": LLAMA, "train": {"seq_len": 256, "global_batch": 8}, "out": str(out)}
-        return compile_program(conf, overrides(out, *settings))
+        return compile_program(conf | more, overrides(out, *settings))
 
     return make
 
@@ -51,10 +51,7 @@ def test_auto_finds_the_least_for_each_stage(compiled, out):
     out.with_suffix(".sw").write_text(
         "\n".join(["strategy {", "recompute * selectively", *fewer, "}"])
     )
-    assert (
-        peaks(compiled(layout, f"memory.budget=null ++strategy={out.with_suffix('.sw')}"))[0]
-        > budget
-    )
+    assert peaks(compiled(layout, strategy=str(out.with_suffix(".sw"))))[0] > budget
 
 
 def test_auto_gives_the_same_answer_and_records_its_choice(family, tmp_path):

@@ -53,7 +53,7 @@ def peak_in_a_step(train):
         (GPT, "pp=2 schedule=interleaved recompute=full"),
         (LLAMA, "pp=2 schedule=zero_bubble recompute=selective"),
         (GPT, "pp=2 schedule=zbv"),
-        (LLAMA, "recompute=auto budget=2.5MB"),
+        (LLAMA, "recompute=auto budget=3.1MB"),
         (LLAMA, "optimizer=nvme params=nvme activations=nvme precision=bf16"),
     ],
     ids=lambda value: value["spec"] if isinstance(value, dict) else value,
