@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .boxes import Box
-from .collectives import all_gather, reduce_scatter
+from .collectives import all_gather, reduce_scatter, scatters_at_once
 from .flat import Flat, Share
 from .layout import Entry
 from .mesh import Axis, Mesh
@@ -139,8 +139,12 @@ class Bucket:
         sent = self._grads_to_send()
         work = reduce_scatter(sent[self.flat.owned], sent, self._owners.group, async_op=True)
         self._reducing = work, sent
+        if scatters_at_once(self._owners.group):
+            self.wait_reduce_scatter()  # which frees the buffer a whole call sooner
 
     def wait_reduce_scatter(self) -> None:
+        if self._reducing is None:
+            return
         (work, sent), self._reducing = self._reducing, None
         work.wait()
         sums = _present(self.owned_grads)

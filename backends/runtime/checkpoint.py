@@ -1,4 +1,7 @@
-"""RUN/checkpoints/step-N/: tensors under the model's own names, and checkpoint.json beside them."""
+"""RUN/checkpoints/step-N/: tensors under the model's own names, and checkpoint.json beside them.
+
+`storage` is imported where it is used, since torch.distributed.checkpoint holds 48 MB.
+"""
 
 import json
 import os
@@ -15,8 +18,7 @@ from torch import Tensor
 from .boxes import whole_box
 from .errors import DiskError, UsageError
 from .mesh import Mesh
-from .storage import Piece, read_metadata, read_pieces, unwritable, write_pieces
-from .stores import Part
+from .stores import Part, Piece
 
 VERSION = 1
 RECORD = "checkpoint.json"
@@ -42,6 +44,8 @@ class CheckpointReader:
     """The same for the model's tensors alone, in the model's order."""
 
     def __init__(self, path: Path) -> None:
+        from .storage import read_metadata
+
         self.path = path = Path(path)
         try:
             self.record = json.loads((path / RECORD).read_text(encoding="utf-8"))
@@ -68,6 +72,8 @@ class CheckpointReader:
         return tensor
 
     def read_into(self, pieces: Iterable[Piece]) -> None:
+        from .storage import read_pieces
+
         try:
             read_pieces(self.path, self._metadata, pieces)
         except DiskError:  # the fault is in where they go
@@ -128,6 +134,8 @@ def write_checkpoint(
     mesh: Mesh, run: Path, pieces: Iterable[Piece], record: Mapping[str, Any], *, keep: int
 ) -> None:
     """Called by all ranks. The folder gets its name once it is whole; only then do old ones go."""
+    from .storage import write_pieces
+
     final = run / "checkpoints" / f"step-{record['step']}"
     partial = _partial(final)
     try:
@@ -143,6 +151,8 @@ def write_checkpoint(
 
 
 def _publish(partial: Path, final: Path, record: Mapping[str, Any]) -> None:
+    from .storage import unwritable
+
     try:
         with (partial / RECORD).open("w", encoding="utf-8") as file:
             json.dump({"version": VERSION, **record}, file, indent=1)

@@ -29,6 +29,11 @@ class _Batch:
             work.wait()
 
 
+def scatters_at_once(group: Any) -> bool:
+    """Whether a reduce-scatter is done when it returns: over gloo, the caller does the sums."""
+    return dist.get_backend(group) == "gloo"
+
+
 def all_gather(output: Tensor, input: Tensor, group: Any, async_op: bool = False) -> Any:
     """Fill `output` with every rank's `input`, which may be this rank's slice of `output`."""
     if dist.get_backend(group) != "gloo":
@@ -41,7 +46,7 @@ def all_gather(output: Tensor, input: Tensor, group: Any, async_op: bool = False
 
 def reduce_scatter(output: Tensor, input: Tensor, group: Any, async_op: bool = False) -> Any:
     """Sum `input` over the ranks and put this rank's slice in `output`, which may be that slice."""
-    if dist.get_backend(group) != "gloo":
+    if not scatters_at_once(group):
         return getattr(dist, _REDUCE_SCATTER)(output, input, group=group, async_op=async_op)
     own, others = _slices(input, group)
     output.copy_(own)

@@ -13,7 +13,7 @@ from .model import Model
 from .modes import moment_kinds
 from .optimizer import Optimizer
 from .settings import Settings, flatten
-from .storage import Piece
+from .stores import Piece
 
 _FIRST_SCALE = "train.loss_scale.initial"
 

@@ -3,10 +3,10 @@
 import math
 import pickle
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -19,16 +19,7 @@ from torch.distributed.checkpoint.planner_helpers import (
 
 from .boxes import Box
 from .errors import DiskError
-from .stores import Part
-
-
-class Piece(NamedTuple):
-    """What one rank has of the tensor `name`, whose unsharded shape is `shape`."""
-
-    name: str
-    shape: Sequence[int]
-    boxes: Sequence[Box]
-    flat: Part
+from .stores import Part, Piece
 
 
 def write_pieces(folder: Path, pieces: Iterable[Piece], *, alone: bool) -> None:

@@ -1,15 +1,16 @@
 """Flat arrays on the device, on the host or on disk, behind one way to read and write them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .boxes import Box
 from .disk import BLOCK, Disk, whole_blocks
 from .lanes import Lane, Lanes, Transfer, new_buffer
 
@@ -112,6 +113,15 @@ class Part:
         """A copy, on the CPU."""
         with self.open("r") as values:
             return values.to("cpu", copy=True)
+
+
+class Piece(NamedTuple):
+    """What one rank has of the tensor `name`, whose unsharded shape is `shape`."""
+
+    name: str
+    shape: Sequence[int]
+    boxes: Sequence[Box]
+    flat: Part
 
 
 class Tiers:

@@ -20,6 +20,7 @@ FILE_NAMES = (
     "pytorch_model.bin.index.json",
 )
 _PYTORCH_SUFFIXES = (".bin", ".pt", ".pth")
+_MOST_MAPPED = 2**26
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class WeightFiles:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.tensors: dict[str, StoredTensor] = {}
-        self._state_dicts: dict[Path, dict[str, torch.Tensor]] = {}
+        self._mapped: tuple[Path, dict[str, torch.Tensor]] | None = None
+        self._bytes_mapped = 0
         for file in list_files(path):
             with _reading(file):
                 self.tensors.update(self._list_tensors(file))
@@ -43,18 +45,25 @@ class WeightFiles:
     def read(self, key: str, box: tuple[slice, ...] = ()) -> torch.Tensor:
         """Part of a tensor, in the file's dtype. It may be a view of the mapped file."""
         file = self.tensors[key].file
-        if file in self._state_dicts:
-            return self._state_dicts[file][key][box]
+        if file.suffix in _PYTORCH_SUFFIXES:
+            tensor = self._state_dict(file)[key]
+            self._bytes_mapped += tensor[box].nbytes
+            return tensor[box]
         # Opened anew each time, so that the pages read do not stay with the process.
         with _reading(file), safe_open(file, framework="pt") as reader:
             return reader.get_slice(key)[box] if box else reader.get_tensor(key)
 
+    def _state_dict(self, file: Path) -> dict[str, torch.Tensor]:
+        """Pages that were read stay with the process until the file is mapped anew."""
+        if not self._mapped or self._mapped[0] != file or self._bytes_mapped > _MOST_MAPPED:
+            self._mapped, self._bytes_mapped = (file, _map_state_dict(file)), 0
+        return self._mapped[1]
+
     def _list_tensors(self, file: Path) -> dict[str, StoredTensor]:
         if file.suffix in _PYTORCH_SUFFIXES:
-            state = self._state_dicts[file] = _map_state_dict(file)
             return {
                 key: StoredTensor(file, tuple(tensor.shape), tensor.is_floating_point())
-                for key, tensor in state.items()
+                for key, tensor in self._state_dict(file).items()
             }
         with safe_open(file, framework="pt") as reader:
             keys = reader.keys()

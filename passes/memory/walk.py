@@ -8,6 +8,7 @@ import torch
 from shardwright.ir.extents import GLOO_INBOX, extent
 from shardwright.ir.footprint import Storage, footprints
 from shardwright.ir.program import (
+    Bucket,
     BucketOp,
     Compute,
     FlatInstruction,
@@ -180,19 +181,26 @@ class Walk:
             case "take_grads":
                 ledger.hold(grads, [whole(torch.float32)])
             case "start_all_reduce" | "start_reduce_scatter":
-                dtype = DTYPES[bucket.reduce]
-                if dtype != torch.float32:
-                    usage = ledger.usage("communication", size.whole * dtype.itemsize)
-                    ledger.hold(grads, [whole(dtype)])
-                    return usage
-                if self._device == "cpu":
-                    inbox = min(size.whole - size.slice, GLOO_INBOX)
-                    return ledger.usage("communication", inbox * _FP32)
+                return self._start_reduction(move, bucket)
             case "wait_all_reduce" | "wait_reduce_scatter" if bucket.optimizer != "none":
                 pass
             case "wait_all_reduce" | "wait_reduce_scatter" | "wait_unload":
                 ledger.release(grads)
         return ledger.usage()
+
+    def _start_reduction(self, move: BucketOp, bucket: Bucket) -> Usage:
+        ledger, size, dtype = self._ledger, self._extents[bucket.name], DTYPES[bucket.reduce]
+        grads, usages = ("grads", bucket.name, None), []
+        if dtype != torch.float32:
+            rounded = size.whole * dtype.itemsize
+            usages.append(ledger.usage("communication", rounded))
+            ledger.hold(grads, [_Allocation(rounded, "communication")])
+        is_gloos = self._device == "cpu" and move.action == "start_reduce_scatter"
+        inbox = min(size.whole - size.slice, GLOO_INBOX) if is_gloos else 0
+        usages.append(ledger.usage("communication", inbox * dtype.itemsize))
+        if is_gloos and bucket.optimizer == "none":
+            ledger.release(grads)  # it is done as soon as it has started
+        return max(usages, key=lambda usage: usage.device)
 
     def _packed(self, instruction: SumReplicas | SumTied | SumCopies) -> int:
         """The elements that a sum copies into a message."""

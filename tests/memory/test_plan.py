@@ -65,7 +65,6 @@ def test_the_planned_peak_is_within_5_percent(model, layout, out):
     ranks_in_a_stage = manifest["world_size"] // len(manifest["stages"])
     for rank, measured in run_program(out, around=peak_in_a_step, strict=False):
         planned = manifest["stages"][rank // ranks_in_a_stage]["resident_bytes"]
-        print("RATIO", rank, planned / measured)
         assert planned == pytest.approx(measured, rel=0.05)
 
 
