@@ -141,9 +141,8 @@ class Routines:
         when = ""
         if not isinstance(item, Compute):
             when = self._when(item)
-            if (
-                loop and not turns and len(span) == abs(offset) == 1
-            ):  # a lone layer, which has no neighbour
+            is_lone_layer = len(span) == abs(offset) == 1  # so it has no neighbour
+            if loop and not turns and is_lone_layer:
                 for named in resolve(self.graph, self.stage, phase, aimed(item, 0), sweep.calls[0]):
                     turns[self.move(named, offset)] = []
         lines = []

@@ -78,8 +78,10 @@ def test_model_state_follows_zeros_table(zero, whole, sliced, out):
     manifest = compile_program(conf, overrides(out, f"dp=64 zero={zero} precision=bf16")).manifest
     parameters, memory = manifest["parameters"], manifest["stages"][0]["memory"]
     assert parameters == pytest.approx(7.5e9, rel=0.01)
-    fp32_gradients = 2 * parameters / (64 if zero >= 2 else 1)
-    expected = whole * parameters + sliced * parameters / 64 + fp32_gradients
+    norms = (2 * 36 + 1) * 2 * 4096  # in fp32, and sharded no further than stage 1
+    fp32_gradients = 2 / (64 if zero >= 2 else 1)
+    expected = (whole + sliced / 64 + fp32_gradients) * (parameters - norms)
+    expected += (8 + 8 / (64 if zero else 1)) * norms
     state = memory["parameters"] + memory["gradients"] + memory["optimizer"]
     assert state == pytest.approx(expected, rel=1e-4)
 
