@@ -34,6 +34,7 @@ def verify_buckets(graph: Graph, stages: list[FlatStage]) -> None:
 
 def _check_contents(graph: Graph, stage: FlatStage) -> None:
     held: set[str] = set()
+    calls = {graph.calls[index].name for index in stage.calls}
     for bucket in stage.stage.buckets:
         place = f"stage {stage.index}, bucket `{bucket.name}`"
         dp = graph.mesh.size("dp")
@@ -42,6 +43,8 @@ def _check_contents(graph: Graph, stage: FlatStage) -> None:
         group = bucket.group
         if group is not None and not (bucket.zero and 1 < group < dp and dp % group == 0):
             raise VerificationError(f"{place}: it cannot be sliced in groups of {group} of {dp}")
+        if bucket.beside is not None and bucket.beside not in calls:
+            raise VerificationError(f"{place}: its owner `{bucket.beside}` is no call of the stage")
         for name in bucket.parameters:
             if name not in graph.parameters:
                 raise VerificationError(f"{place}: `{name}` is not a parameter")

@@ -16,8 +16,16 @@ _MOVES: dict[SavedAction, tuple[str, str]] = {
 
 def verify_saved(graph: Graph, stages: list[FlatStage]) -> None:
     """Every backward is known to run, so a transfer that nobody awaits is found there."""
+    tier = None
     for stage in stages:
-        if any(isinstance(instruction, SavedOp) for instruction in stage.instructions):
+        moves = [move for move in stage.instructions if isinstance(move, SavedOp)]
+        for move in moves:
+            tier = tier or move.tier
+            if move.tier == "none":
+                raise error_at(stage.index, move, "activations cannot be offloaded to the device")
+            if move.tier != tier:  # Emitted code names one tier for all of them.
+                raise error_at(stage.index, move, f"other activations are offloaded to {tier}")
+        if moves:
             _verify_stage(graph, stage)
 
 

@@ -27,15 +27,18 @@ from shardwright.ir.program import (
     Program,
     Routine,
     Run,
+    SavedAction,
+    SavedOp,
     Stage,
     StartExchange,
     SumCopies,
+    SumReplicas,
     SumTied,
     Sweep,
     Update,
     WaitExchange,
 )
-from shardwright.ir.strategy import Mesh
+from shardwright.ir.strategy import Mesh, Precision, Tier
 from shardwright.ir.types import COPY, LOCAL, PARTIAL, Shard, TensorType, Tiling
 
 # Names that collide with each other, with the printer's suffixes and with the grammar's words.
@@ -153,30 +156,53 @@ graphs = st.builds(
     st.builds(Mesh, few(st.tuples(names, sizes))),
 )
 
+tiers = st.sampled_from(get_args(Tier))
 bucket_ops = st.builds(
     BucketOp,
     st.sampled_from(get_args(Action)),
     names | st.integers(-2, 2),
     st.sampled_from(["always", "first", "last"]),
+    few(st.integers(0, 3)),
+)
+saved_ops = st.builds(
+    SavedOp,
+    st.sampled_from(get_args(SavedAction)),
+    names | st.integers(-2, 2),
+    tiers,
+    st.none() | sizes,
+)
+moves = bucket_ops | saved_ops
+buckets = st.builds(
+    Bucket,
+    names,
+    few(names),
+    st.integers(0, 3),
+    beside=st.none() | names,
+    group=st.none() | sizes,
+    params=tiers,
+    optimizer=tiers,
+    reduce=st.sampled_from(get_args(Precision)),
 )
 computes = st.builds(Compute, phases, st.none() | sizes, st.none() | sizes)
 ranges = st.builds(range, sizes, st.integers(-1, 9), st.sampled_from([1, -1]))
-sweeps = st.builds(Sweep, ranges, few(computes | bucket_ops))
+sweeps = st.builds(Sweep, ranges, few(computes | moves))
 messages = st.builds(Message, phases, sizes, sizes)
 instructions = st.one_of(
     st.builds(Run, phases, sizes, sizes),
+    sweeps,
     bucket_ops,
     st.builds(StartExchange, sizes, few(messages), few(messages)),
     st.builds(WaitExchange, sizes),
+    st.builds(SumReplicas),
     st.builds(SumCopies, names),
     st.builds(SumTied, names, few(sizes)),
     st.builds(Update),
 )
 stages = st.builds(
     Stage,
-    few(st.builds(Routine, phases, sizes, few(sweeps | bucket_ops))),
+    few(st.builds(Routine, phases, sizes, few(sweeps | moves))),
     few(instructions, 6),
-    few(st.builds(Bucket, names, few(names), st.integers(0, 3))),
+    few(buckets),
 )
 programs = st.builds(
     Program, st.builds(Graph, st.just({}), st.just({}), few(calls, 1)), sizes, few(stages, 2)

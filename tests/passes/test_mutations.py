@@ -18,8 +18,11 @@ from shardwright.ir.operators import COLLECTIVES
 from shardwright.ir.program import (
     BucketOp,
     Routine,
+    SavedOp,
     StartExchange,
+    Sum,
     SumCopies,
+    SumReplicas,
     SumTied,
     Sweep,
     WaitExchange,
@@ -34,11 +37,19 @@ LAYOUTS = [
     "dp=2 pp=2 zero=3 schedule=zbv",
     "dp=2 pp=2 zero=1 schedule=zero_bubble",
     "tp=2 pp=2 sequence=true schedule=interleaved",
+    "dp=2 zero=3 optimizer=cpu params=cpu activations=cpu",
+]
+UNSWAPPED = [
+    "dp=2 pp=3 zero=0",
+    "dp=2 pp=2 zero=2 schedule=gpipe",
+    "dp=4 pp=2 zero=3 zero_group=2 micro_batch=1",
+    "dp=4 zero=1 zero_group=2 micro_batch=1 optimizer=nvme",
+    "pp=2 schedule=zero_bubble optimizer=cpu params=nvme activations=cpu",
 ]
 MUTATIONS = ["drop", "double", "swap", "resize"]
 RUNS = int(os.environ.get("MUTANT_RUNS", "1"))
 """How many of the swaps that the verifier accepts are run, for each layout."""
-COMMUNICATION = StartExchange | WaitExchange | BucketOp | SumCopies | SumTied
+COMMUNICATION = StartExchange | WaitExchange | BucketOp | SavedOp | Sum
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +71,9 @@ def put(items, place, *new):
 
 
 def resized(item, stage):
-    """The instruction, moving more, less or other data than it should."""
+    """The instruction, moving more, less or other data than it should, or to another place."""
+    if isinstance(item, SavedOp):
+        yield replace(item, tier="nvme")
     match item:
         case StartExchange(peer, sends, receives):
             yield StartExchange(peer, sends[1:], receives[bool(not sends) :])
@@ -69,9 +82,13 @@ def resized(item, stage):
             yield replace(item, bucket=offset + 1)
         case BucketOp(bucket=name):
             yield replace(item, bucket=next(b.name for b in stage.buckets if b.name != name))
+        case SavedOp(call=int(offset)):
+            yield replace(item, call=offset + 1)
+        case SavedOp(call=name):
+            yield replace(item, call=next(b.name for b in stage.buckets if b.name != name))
         case SumTied(bucket, stages):
             yield SumTied(bucket, stages[1:])
-        case SumCopies():
+        case SumCopies() | SumReplicas():
             yield SumCopies("pp")
 
 
@@ -155,9 +172,7 @@ def assert_harmless(case, valid, mutant, out):
     assert_same(read_outcome(out), case.reference(valid.config), case.module)
 
 
-@pytest.mark.parametrize(
-    "layout", [*LAYOUTS, "dp=2 pp=3 zero=0", "dp=2 pp=2 zero=2 schedule=gpipe"]
-)
+@pytest.mark.parametrize("layout", [*LAYOUTS, *UNSWAPPED])
 @pytest.mark.parametrize("mutation", ["drop", "double", "resize"])
 def test_every_lost_doubled_or_resized_instruction_is_caught(compiled, layout, mutation):
     mutants = list(program_mutants(compiled(layout).lowered.program, mutation))
