@@ -6,7 +6,8 @@ passes nor the emitted code grow with depth; `ir.unroll` gives the flat list tha
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, get_args
+from importlib import import_module
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -250,3 +251,10 @@ def scales_loss(graph: Graph) -> bool:
     """Whether gradients are so narrow in range that the backward starts from a scaled loss."""
     weights = (p for p in graph.parameters.values() if p.role != "buffer")
     return any(parameter.type.dtype == torch.float16 for parameter in weights)
+
+
+def __getattr__(name: str) -> Any:
+    """Release 0.1.0 has these in this module. `ir.unroll` imports it, so they are found late."""
+    if name in ("target", "touched", "unroll"):
+        return getattr(import_module("shardwright.ir.unroll"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

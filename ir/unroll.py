@@ -9,6 +9,7 @@ from shardwright.ir.operators import ACCUMULATES
 from shardwright.ir.program import (
     WEIGHT_ACTIONS,
     Action,
+    Bucket,
     BucketOp,
     Compute,
     FlatInstruction,
@@ -71,6 +72,14 @@ def resolve(graph: Graph, stage: Stage, phase: Phase | None, move: Move, call: i
         for bucket in stage.buckets_of(owner.name)
         if not used.isdisjoint(bucket.parameters) and (not move.zero or bucket.zero in move.zero)
     ]
+
+
+def target(
+    graph: Graph, stage: Stage, phase: Phase | None, instruction: BucketOp, call: int
+) -> Bucket | None:
+    """The first bucket that `resolve` finds; None if the instruction is skipped."""
+    moves = resolve(graph, stage, phase, instruction, call)
+    return stage.bucket(str(place_of(moves[0]))) if moves else None
 
 
 def unroll(program: Program, stage: Stage) -> Iterator[FlatInstruction]:

@@ -26,13 +26,13 @@ class Recompute(Pass[Graph, Graph]):
     precedes = frozenset({"schedule"})
     modules: Modules = ()
     """All of their operators are repeated."""
+    gathers: bool = False
+    """Of each input that is gathered for a split operator, keep only this rank's slice."""
+    origins: Mapping[str, Location] = field(default_factory=dict)
     selective: Modules = ()
     """Only their cheap or large values are dropped. `modules` wins where both name one."""
     device: DeviceKind = "cpu"
     """Its attention kernels decide which values are large."""
-    gathers: bool = False
-    """Of each input that is gathered for a split operator, keep only this rank's slice."""
-    origins: Mapping[str, Location] = field(default_factory=dict)
 
     def apply(self, graph: Graph) -> Graph:
         if not (self.modules or self.selective or self.gathers):

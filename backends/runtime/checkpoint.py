@@ -18,7 +18,7 @@ from torch import Tensor
 from .boxes import whole_box
 from .errors import DiskError, UsageError
 from .mesh import Mesh
-from .stores import Part, Piece
+from .stores import Piece
 
 VERSION = 1
 RECORD = "checkpoint.json"
@@ -68,7 +68,7 @@ class CheckpointReader:
         """One whole tensor, on the CPU."""
         stored = self.tensors[name]
         tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
-        self.read_into([Piece(name, stored.size, [whole_box(stored.size)], Part.of(tensor))])
+        self.read_into([Piece(name, stored.size, [whole_box(stored.size)], tensor.view(-1))])
         return tensor
 
     def read_into(self, pieces: Iterable[Piece]) -> None:

@@ -114,15 +114,13 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         self._items: list[dcp.WriteItem] = []
         self._places: dict[MetadataIndex, tuple[Part, Box]] = {}
         self._scratch = torch.empty(0, dtype=torch.uint8)
-        for name, shape, boxes, flat in pieces:
-            for box in boxes:
-                index, properties = (
-                    MetadataIndex(name, box.offsets),
-                    TensorProperties(flat.store.dtype),
-                )
-                data = TensorWriteData(_chunk(box), properties, torch.Size(shape))
+        for piece in pieces:
+            part, shape = piece.part, torch.Size(piece.shape)
+            for box in piece.boxes:
+                index = MetadataIndex(piece.name, box.offsets)
+                data = TensorWriteData(_chunk(box), TensorProperties(part.store.dtype), shape)
                 self._items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-                self._places[index] = flat, box
+                self._places[index] = part, box
 
     def create_local_plan(self) -> dcp.SavePlan:
         return dcp.SavePlan(self._items)
@@ -149,11 +147,12 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         self._items: list[dcp.ReadItem] = []
         self._places: dict[MetadataIndex, tuple[Part, Box]] = {}
         self._open = ExitStack()
-        for name, _, boxes, flat in pieces:
+        for piece in pieces:
+            name, boxes, part = piece.name, piece.boxes, piece.part
             stored = metadata.state_dict_metadata[name]
             assert isinstance(stored, dcp.TensorStorageMetadata)
             self._items += create_read_items_for_chunk_list(name, stored, list(map(_chunk, boxes)))
-            self._places |= {MetadataIndex(name, box.offsets): (flat, box) for box in boxes}
+            self._places |= {MetadataIndex(name, box.offsets): (part, box) for box in boxes}
 
     def create_local_plan(self) -> dcp.LoadPlan:
         return dcp.LoadPlan(self._items)

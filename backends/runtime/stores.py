@@ -121,7 +121,11 @@ class Piece(NamedTuple):
     name: str
     shape: Sequence[int]
     boxes: Sequence[Box]
-    flat: Part
+    flat: Part | Tensor
+
+    @property
+    def part(self) -> Part:
+        return Part.of(self.flat) if isinstance(self.flat, Tensor) else self.flat
 
 
 class Tiers:

@@ -40,9 +40,11 @@ def zeros_like(b: Builder, value: Value) -> Value:
     return b("zeros", value.shape, dtype=value.dtype, device=DEVICE)
 
 
-def sum_to_shape(b: Builder, x: Value, shape: tuple[int, ...], dtype: torch.dtype) -> Value:
+def sum_to_shape(
+    b: Builder, x: Value, shape: tuple[int, ...], dtype: torch.dtype | None = None
+) -> Value:
     """Undo broadcasting. A sum, if one is needed, gives `dtype`."""
-    options = {} if dtype == x.dtype else {"dtype": dtype}
+    options = {} if dtype in (None, x.dtype) else {"dtype": dtype}
     leading = x.ndim - len(shape)
     stretched = tuple(leading + d for d, size in enumerate(shape) if size != x.shape[leading + d])
     if stretched:

@@ -7,7 +7,6 @@ from safetensors.torch import load_file
 from shardwright.backends.runtime import checkpoint
 from shardwright.backends.runtime.boxes import whole_box
 from shardwright.backends.runtime.storage import Piece, write_pieces
-from shardwright.backends.runtime.stores import Part
 from shardwright.compiler import export as exporting
 from shardwright.compiler.export import export
 from shardwright.ir.diagnostics import UserError
@@ -34,9 +33,7 @@ def save_step(model, run, step=1, scale=1):
     state = starting_state(model, run.parent, seed=step)
     weights = {name: state[name] * scale for name in state if model.entries[name]["persistent"]}
     tensors = weights | {"moment": torch.ones(3)}
-    pieces = [
-        Piece(n, t.shape, [whole_box(t.shape)], Part.of(t.contiguous())) for n, t in tensors.items()
-    ]
+    pieces = [Piece(n, t.shape, [whole_box(t.shape)], t.flatten()) for n, t in tensors.items()]
     folder = run / "checkpoints" / f"step-{step}"
     write_pieces(folder, pieces, alone=True)
     record = {"version": checkpoint.VERSION, "step": step, "weights": list(weights)}
