@@ -50,7 +50,9 @@ def assert_passes_ruff(out):
         ("llama", "dp=1"),
         ("gpt2", "dp=2 tp=2 pp=2 zero=3 recompute=full"),
         ("bloom", "dp=2 tp=2 pp=3 zero=1 micro_batch=1"),
-        ("gemma2", "dp=2 tp=2 zero=2 recompute=selective memory.loss_chunk=5"),
+        ("gemma2", "dp=2 tp=2 zero=2 recompute=selective loss_chunk=5"),
+        ("llama", "dp=2 pp=2 zero=3 precision=bf16 optimizer=nvme params=cpu activations=cpu"),
+        ("gpt2", "dp=4 tp=2 zero=2 zero_group=2 precision=fp16 recompute=selective loss_chunk=5"),
     ],
 )
 def test_passes_ruff(family, out, name, layout):
