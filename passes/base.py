@@ -52,7 +52,7 @@ class History:
             self._after[step.name] = ir
             try:
                 if ir is not before:
-                    verify(ir)
+                    verify(ir, verified=before)
             except VerificationError as error:
                 raise VerificationError(f"after the {step.name} pass: {error}") from error
         return ir

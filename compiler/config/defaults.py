@@ -8,6 +8,7 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import hydra
@@ -84,7 +85,9 @@ def _hydra(search: SearchPath) -> Iterator[None]:
     callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
     token = ACTIVE.set(search)
     try:
-        with hydra.initialize(config_path=None, job_name="compile", version_base="1.3"):
+        # This folder holds hydra/config.yaml. Plain `initialize` would find it too, but only by
+        # searching every loaded module for its caller, which takes longer than all the rest.
+        with hydra.initialize_config_dir(str(Path(__file__).parent), "compile", version_base="1.3"):
             yield
     finally:
         ACTIVE.reset(token)

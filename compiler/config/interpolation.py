@@ -13,7 +13,7 @@ from shardwright.ir.diagnostics import UserError, nearest
 
 def interpolate(tree: Node) -> Node:
     _check_values(tree, "")
-    return _resolve(tree, OmegaConf.create(tree.plain()), "")
+    return _resolve(tree, OmegaConf.create(tree.plain()), "") if _interpolates(tree) else tree
 
 
 def escape(data: Any) -> Any:
@@ -62,6 +62,10 @@ def _resolve(node: Node, container: Any, key: str) -> Node:
 
 def _is_interpolation(node: Node) -> bool:
     return isinstance(node.value, str) and "${" in node.value
+
+
+def _interpolates(node: Node) -> bool:
+    return _is_interpolation(node) or any(_interpolates(child) for _, child in node.children())
 
 
 def _explain(error: Exception, node: Node, key: str) -> UserError:

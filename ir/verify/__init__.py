@@ -6,10 +6,16 @@ from shardwright.ir.verify.graph import verify_graph
 from shardwright.ir.verify.program import verify_program
 
 
-def verify(ir: Graph | Program) -> None:
-    """Raise `VerificationError` unless the IR is well formed."""
+def verify(ir: Graph | Program, *, verified: Graph | Program | None = None) -> None:
+    """Raise `VerificationError` unless the IR is well formed.
+
+    A graph that it shares with the IR `verified` is not checked again.
+    """
+    if verified is None or _graph(ir) is not _graph(verified):
+        verify_graph(_graph(ir))
     if isinstance(ir, Program):
-        verify_graph(ir.graph)
         verify_program(ir)
-    else:
-        verify_graph(ir)
+
+
+def _graph(ir: Graph | Program) -> Graph:
+    return ir.graph if isinstance(ir, Program) else ir

@@ -168,6 +168,14 @@ def test_a_shipped_group_in_a_defaults_list(write, entry):
     assert load("m.yaml", "optimizer=adam").config.optimizer.name == "adam"
 
 
+def test_hydras_own_groups_may_be_overridden(write):
+    write("m.yaml", GPT + "defaults: [_self_, {override hydra/job_logging: disabled}]")
+    assert load("m.yaml").config.model.spec == "gpt"
+    write("m.yaml", GPT + "defaults: [_self_, {override hydra/job_logging: absent}]")
+    with pytest.raises(UserError, match="hydra/job_logging/absent"):
+        load("m.yaml")
+
+
 def test_the_users_own_groups(write):
     write("model/small.yaml", "spec: gpt\nargs: {layers: 1, heads: 1}")
     write("model/large.yaml", "spec: gpt\nargs: {layers: 9}")
