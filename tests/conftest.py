@@ -16,7 +16,17 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 # These need a CUDA build of torch or a download, and have make targets of their own.
 collect_ignore = ["cuda_dry", "pretrained"]
 
-pytest_plugins = ["tests.support.fixtures"]
+# No test cuts the power, and each compilation would wait for the disk once for every file.
+os.fsync = os.fstat
+
+# Importing torch and transformers, and tracing, make millions of objects and little garbage.
+gc.set_threshold(50_000)
+
+
+def pytest_sessionstart(session):
+    plugins = session.config.pluginmanager
+    if not plugins.has_plugin("dsession"):  # xdist's controller runs no test, and needs no torch.
+        plugins.import_plugin("tests.support.fixtures")
 
 
 def pytest_collection_finish():
