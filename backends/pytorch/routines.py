@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from shardwright.backends.pytorch import blocks
+from shardwright.backends.pytorch.joint import Joint, joined
 from shardwright.backends.pytorch.ranges import describe_calls, membership, plus, range_text
 from shardwright.backends.pytorch.source import Lines, identifier, literal
 from shardwright.ir.graph import CONSTANTS, Graph, Phase
@@ -82,7 +83,7 @@ class Routines:
         inputs, _ = self._state(calls[0], routine.phase)
         _, outputs = self._state(calls[-1], routine.phase)
         body = Lines()
-        for item in routine.body:
+        for item in joined(self.stage, routine.body):
             if isinstance(item, Sweep):
                 self.sweep(body, item, routine.phase)
             else:
@@ -104,10 +105,11 @@ class Routines:
             return (
                 f"saved.{move.action}({literal(name).text if name in self.attributes else index})"
             )
+        action = f"each.{move.action}" if isinstance(move, Joint) else move.action
         if offset is None:
-            return f"{self.bucket(name)}.{move.action}()"
+            return f"{self.bucket(name)}.{action}()"
         other = _other(name) if self.stage.bucket(name).beside else ""
-        return f"buckets[{index}]{other}.{move.action}()"
+        return f"buckets[{index}]{other}.{action}()"
 
     def sweep(self, out: Lines, sweep: Sweep, phase: Phase | None) -> None:
         calls = [self.graph.calls[index] for index in sweep.calls]
@@ -131,20 +133,22 @@ class Routines:
     ) -> list[_Guarded]:
         """An instruction's statements, each with the condition under which it runs."""
         turns: dict[str, list[int]] = defaultdict(list)
-        offset = 0 if isinstance(item, Compute) else int(place_of(item))
-        for call, place in zip(sweep.calls, span, strict=True):
-            if isinstance(item, Compute):
-                turns[self._compute(call, item.phase, loop)].append(place)
-                continue
-            for named in resolve(self.graph, self.stage, phase, item, call):
-                turns[self.move(named, offset if loop else None)].append(place)
         when = ""
-        if not isinstance(item, Compute):
-            when = self._when(item)
-            is_lone_layer = len(span) == abs(offset) == 1  # so it has no neighbour
-            if loop and not turns and is_lone_layer:
-                for named in resolve(self.graph, self.stage, phase, aimed(item, 0), sweep.calls[0]):
-                    turns[self.move(named, offset)] = []
+        if isinstance(item, Compute):
+            for call, place in zip(sweep.calls, span, strict=True):
+                turns[self._compute(call, item.phase, loop)].append(place)
+        else:
+            when, offset = self._when(item), int(place_of(item))
+            moves = [resolve(self.graph, self.stage, phase, item, call) for call in sweep.calls]
+            # If one turn needs `each`, all use it, so that they share the statement.
+            at_least = 1 if any(len(named) > 1 for named in moves) else 2
+            for named, place in zip(moves, span, strict=True):
+                for move in joined(self.stage, named, at_least=at_least):
+                    turns[self.move(move, offset if loop else None)].append(place)
+            # A lone layer has no neighbour.
+            if loop and not turns and len(span) == abs(offset) == 1:
+                own = resolve(self.graph, self.stage, phase, aimed(item, 0), sweep.calls[0])
+                turns |= {self.move(move, offset): [] for move in joined(self.stage, own)}
         lines = []
         for statement, places in turns.items():
             some = membership("i", places, span) if len(places) < len(span) else ""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
+from shardwright.backends.pytorch.joint import joined
 from shardwright.backends.pytorch.ranges import Loop, Statement, plus, range_text, roll
 from shardwright.backends.pytorch.routines import Routines, add_aliases, of_chunk
 from shardwright.backends.pytorch.source import Lines, literal
@@ -64,7 +65,8 @@ class Step:
                 for sweep in (item for item in group if isinstance(item, Sweep)):
                     routines.sweep(body, sweep, None)
                 continue
-            rolled = roll(list(self._statements(list(group), routines)))
+            instructions = list(joined(self.stage, list(group)))
+            rolled = roll(list(self._statements(instructions, routines)))
             for label, items in _sections(rolled) if self.peers else [("", rolled)]:
                 if label:
                     body.add("")

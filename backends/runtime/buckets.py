@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .boxes import Box
 from .collectives import all_gather, reduce_scatter, scatters_at_once
+from .each import Each
 from .flat import Flat, Share
 from .layout import Entry
 from .mesh import Axis, Mesh
@@ -73,6 +74,11 @@ class Bucket:
             self._share(mesh, name, entries[name], boxes, span)
             for name, boxes, span in self.flat.parts(tiers.page)
         ]
+
+    @property
+    def each(self) -> Each:
+        """This bucket and the call's others."""
+        return Each([self, *self.others.values()])
 
     def _allocate(self, dtype: torch.dtype, params_tier: str) -> None:
         flat, tiers = self.flat, self._tiers

@@ -84,6 +84,14 @@ def test_depth_does_not_change_the_length(family, tmp_path, name, layout):
     assert lines(4) == lines(80)
 
 
+def test_a_calls_buckets_move_in_one_statement(family, out):
+    family("llama").compile(out, "dp=2 pp=2 zero=3 precision=bf16 params=cpu")
+    text = (out / "stages" / "stage_1.py").read_text()
+    assert "buckets[i + 1].each.wait_load()" in text
+    assert "self.head.each.start_all_gather()" in text
+    assert '"].start_load()' not in text
+
+
 def test_numbers_that_differ_between_layers_are_arguments(family, out):
     family("gpt2", scale_attn_by_inverse_layer_idx=True).check(out, "tp=2 pp=2 recompute=full")
 
