@@ -18,8 +18,9 @@ demo: $(VENV)/.installed
 	rm -rf build/demo-run
 	$(BIN)/shardwright run build/demo --run-dir build/demo-run
 
+# pytest would recompile every dependency that offers a plugin, in each of its processes.
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --disable-plugin-autoload -p xdist -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev $(PACKAGES:%=build/typing/shardwright/%)
 	$(BIN)/ruff check .
