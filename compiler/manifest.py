@@ -48,11 +48,17 @@ def _describe_stage(program: Program, index: int, plan: StagePlan) -> dict[str, 
         "calls": [call.name for call in calls],
         "parameter_bytes": parameter_bytes,
         "forward_flops": sum(flops[call.block] for call in calls),
-        "peak_bytes": plan.peak.device,
+        **describe_memory(plan),
         "peak_at": describe_moment(graph, plan.peak_at),
+        "timeline": timeline_path(index),
+    }
+
+
+def describe_memory(plan: StagePlan) -> dict[str, Any]:
+    return {
+        "peak_bytes": plan.peak.device,
         "memory": plan.peak._asdict(),
         "host_bytes": plan.host,
         "disk_bytes": plan.disk,
         "resident_bytes": plan.resident,
-        "timeline": timeline_path(index),
     }

@@ -16,9 +16,11 @@ from shardwright.backends.pytorch.blocks import function_name, is_empty
 from shardwright.backends.runtime.data import count_steps, open_corpus
 from shardwright.backends.runtime.errors import UsageError
 from shardwright.backends.runtime.layout import Layout, read_layout
+from shardwright.backends.runtime.modes import moment_kinds
 from shardwright.compiler.config.schema import ModelConfig
 from shardwright.compiler.imports import load_imports
 from shardwright.compiler.launch import world_size
+from shardwright.compiler.manifest import describe_memory
 from shardwright.ir import operators
 from shardwright.ir.autocast import widened
 from shardwright.ir.diagnostics import Location, UserError
@@ -27,6 +29,7 @@ from shardwright.ir.program import Program
 from shardwright.ir.strategy import DTYPES
 from shardwright.ir.text import parse_ir
 from shardwright.passes.errors import source_of
+from shardwright.passes.memory import plan_memory
 
 RECORD_BYTES = 2**28
 """If a step's boundary values take more, only its first and last micro-batch are recorded."""
@@ -178,6 +181,9 @@ def read_plan(out: Path) -> Plan:
         if ranks != math.prod(size for _, size in layout["mesh"]):
             raise ValueError("manifest.json and layout.json differ in their ranks")
         stages = json.loads((out / "manifest.json").read_bytes())["stages"]
+        if "peak_bytes" not in stages[0]:  # Release 0.1.0 wrote no memory plan.
+            plans = plan_memory(program, "cpu", len(moment_kinds(settings["optimizer"])))
+            stages = [describe_memory(plan) for plan in plans]
         memory = [{key: int(stage[key]) for key in _MEMORY} for stage in stages]
         if settings["train"]["epochs"] is not None:
             corpus = open_corpus(out, settings, layout["vocab"])

@@ -36,6 +36,8 @@ from shardwright.ir.autocast import widened
 
 
 class Probe:
+    """A program brings its runtime. Release 0.1.0's has no stores, masters or loss scale."""
+
     def __init__(self, scratch: Path) -> None:
         self._connection = Client(str(scratch / messages.SOCKET), family="AF_UNIX")
         self._shares: dict[str, list[Any]] = defaultdict(list)
@@ -69,7 +71,7 @@ class Probe:
             Piece(box.offsets, _copy(box.view(flat)))
             for share in self._shares[argument]
             if (part := getattr(share, request)) is not None
-            for flat in [part.read()]
+            for flat in [part if isinstance(part, Tensor) else part.read()]
             for box in share.boxes
         ]
 
@@ -98,7 +100,7 @@ class Probe:
         micro_batches = (batch[index] for index in range(len(batch)))
         tokens = [(_copy(each.ids), _copy(each.targets)) for each in micro_batches]
         scale = LossScale()
-        if scaler := stage.optimizer.loss_scale:
+        if scaler := getattr(stage.optimizer, "loss_scale", None):
             scale = LossScale(float(scaler.value), scaler.can_fall(float(scaler.value)))
         self.pause("batch", (tokens, scale))
         result = step(stage, batch)
@@ -144,6 +146,8 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def _is_stale(bucket: Any) -> bool:
     """Whether the weights that blocks compute with are not the rounded master weights."""
+    if not hasattr(bucket, "masters"):
+        return False
     stores = bucket.masters, bucket.owned_weights
     part = importlib.import_module("runtime.stores").Part
     for window in bucket.windows(*stores):

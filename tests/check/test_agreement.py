@@ -1,10 +1,13 @@
 """Correct programs pass, and the check leaves out no more than it must."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from tests.check import nets
+from tests.released import RELEASE
 from tests.support.oracle import module_case
 
 
@@ -99,3 +102,11 @@ def test_a_large_step_records_its_first_and_last_micro_batch(net, out, checked, 
     net("Stack").compile(out)
     samples = {each.key.sample for each in agreeing(checked, out, steps=9).measurements}
     assert samples == {None, (0, 0), (0, 3)}
+
+
+def test_a_program_that_a_release_compiled_agrees(out, checked):
+    shutil.unpack_archive(RELEASE / "program.tar.xz", out, filter="data")
+    settings = out / "settings.json"
+    settings.write_text(settings.read_text().replace("FOLDER", str(RELEASE)))
+    report = agreeing(checked, out)
+    assert subjects(report, "update") == {"tokens.weight", "mix.weight", "mix.bias"}

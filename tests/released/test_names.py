@@ -1,7 +1,5 @@
 """Code that was written against release 0.1.0 works as it did."""
 
-from pathlib import Path
-
 import torch
 
 from shardwright.backends.runtime.boxes import whole_box
@@ -12,6 +10,7 @@ from shardwright.ir.program import BucketOp, Compute, target, touched, unroll
 from shardwright.ir.text import parse_ir
 from shardwright.passes.recompute import Recompute
 from tests.ir.programs import data_parallel
+from tests.released import RELEASE
 
 
 def test_a_program_unrolls_through_its_own_module():
@@ -29,7 +28,7 @@ def test_a_pass_takes_its_options_in_the_same_order():
 
 
 def test_a_checkpoint_is_read_into_plain_tensors():
-    reader = CheckpointReader(find_checkpoint(Path(__file__).parent / "0.1.0" / "run"))
+    reader = CheckpointReader(find_checkpoint(RELEASE / "run"))
     flat = torch.zeros(64)
     reader.read_into([Piece("mix.weight", (8, 8), [whole_box((8, 8))], flat)])
     assert flat.any()

@@ -1,12 +1,7 @@
-"""What a user stored with a release opens with today's code.
-
-Release 0.1.0 wrote `0.1.0/run` from the config beside it, with `--stop-after 2`. Only the two paths
-in checkpoint.json were made relative. `expected/` is from its unbroken run. Never regenerate them.
-"""
+"""A run folder of release 0.1.0 opens with today's code."""
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,12 +9,11 @@ from safetensors.torch import load_file
 
 from shardwright.compiler import compile_program
 from shardwright.compiler.export import export
+from tests.released import RELEASE
 from tests.support.oracle import GRAD_NORM, LOSS, UPDATE, overrides
 from tests.support.ranks import run_program
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-
-RELEASE = Path(__file__).parent / "0.1.0"
 
 
 @pytest.fixture
