@@ -22,9 +22,13 @@ def canonical_attention(b: Builder, op: Op, fuse: bool, trainable: Container[str
     if mask is not None and mask.dtype == torch.bool:
         mask = _additive(b, mask, q.dtype)
     if not (fuse and fits and q.shape[1] % k.shape[1] == 0):
-        if op.kwargs.get("enable_gqa"):
-            k, v = (_repeat_heads(b, x, q.shape[-3]) for x in (k, v))
-        return _spelled_out(b, q, k, v, mask, causal, dropout, scale)
+
+        def for_each_query(x: Value) -> Value:
+            return _repeat_heads(b, x, q.shape[-3]) if op.kwargs.get("enable_gqa") else x
+
+        # The values are repeated last, so that their copy does not stand beside the scores.
+        weights = _attention_weights(b, q, for_each_query(k), mask, causal, dropout, scale)
+        return b("matmul", weights, for_each_query(v))
     if mask is not None:
         mask = reshape(b, mask, (*[1] * (4 - mask.ndim), *mask.shape))
     return b("attention", q, k, v, mask, causal=causal, dropout=dropout, scale=scale)
@@ -42,11 +46,10 @@ def _repeat_heads(b: Builder, x: Value, heads: int) -> Value:
     return x if groups == 1 else b("repeat_interleave", x, groups, x.ndim - 3)
 
 
-def _spelled_out(
+def _attention_weights(
     b: Builder,
     q: Value,
     k: Value,
-    v: Value,
     mask: Value | None,
     causal: bool,
     dropout: float,
@@ -62,6 +65,4 @@ def _spelled_out(
     # A mask may hide a whole row, which must give zeros and not NaN.
     weights = b("softmax" if mask is None else "_safe_softmax", scores, scores.ndim - 1, None)
     weights.name = "attention_weights"
-    if dropout:
-        weights = b("native_dropout", weights, dropout, True)
-    return b("matmul", weights, v)
+    return b("native_dropout", weights, dropout, True) if dropout else weights
