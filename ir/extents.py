@@ -13,7 +13,8 @@ ALIGNMENT = 16
 GLOO_INBOX = 2**20
 DISK_BLOCK = 4096
 """The runtime has these too: `collectives.INBOX` and `disk.BLOCK`."""
-LARGEST_PAGE = 2**22
+LARGEST_PAGE = 2**22 - DISK_BLOCK
+"""Pinned memory is rounded up to a power of two, and a buffer has three blocks besides its page."""
 _PAGE_UNIT = DISK_BLOCK // 2
 """So that a page of 16-bit numbers is whole disk blocks."""
 _LANES = 4

@@ -20,14 +20,18 @@ class Lane:
         self.buffers = [new_buffer(staging["page"], pinned) for _ in range(staging["buffers"])]
         self.on_device = torch.empty(staging["page"] * staging["device_buffers"], device=device)
 
+    def enter(self) -> None:
+        """For the thread's life: it starts on GPU 0, and going back would open a context there."""
+        if self._stream is not None:
+            torch.cuda.set_stream(self._stream)
+
     def run(self, job: "Job", page: slice, ready: Any) -> Any:
         """Returns once the device has done its part too. `ready` is the event to start after."""
         if self._stream is None:
             return job(page, self)
-        with torch.cuda.stream(self._stream):
-            self._stream.wait_event(ready)
-            result = job(page, self)
-            self._stream.synchronize()
+        self._stream.wait_event(ready)
+        result = job(page, self)
+        self._stream.synchronize()
         return result
 
 
@@ -73,6 +77,7 @@ class Lanes:
 
     def _claim_lane(self) -> None:
         self._own.lane = self._idle.pop()
+        self._own.lane.enter()
 
     def _run(self, job: Job, page: slice, ready: Any) -> Any:
         return self._own.lane.run(job, page, ready)

@@ -88,7 +88,7 @@ class DiskStore(Store):
 
     def save(self, span: slice, source: Tensor, buffer: Tensor) -> None:
         with self.open(span, "w", buffer) as values:
-            values.copy_(source)
+            values.copy_(source.to(self.dtype) if source.is_cuda else source)  # as in `_staged`
 
     def discard(self) -> None:
         self._disk.give_back(self._offset, self.size * self.dtype.itemsize)
@@ -184,4 +184,8 @@ class Tiers:
 
 
 def _staged(values: Tensor, dtype: torch.dtype, buffer: Tensor) -> Tensor:
+    """`values` in the pinned buffer, as `dtype` or in a narrower one that holds them exactly."""
+    if values.is_cuda:  # A copy that also converted would pass through unpinned memory.
+        dtype = min(dtype, values.dtype, key=lambda each: each.itemsize)
+        values = values.to(dtype)
     return buffer.view(dtype)[: len(values)].copy_(values)
