@@ -7,62 +7,13 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from tests.cuda_dry.rules import DeviceRules
 from tests.support.ranks import enter_program, run_ranks
 
-aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
-READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
-
-
-class DeviceRules(TorchDispatchMode):
-    """Fails on what fake tensors let through, and records the operators that ran on the device."""
-
-    def __init__(self):
-        super().__init__()
-        self.operators = set()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if operator.namespace == "prim":
-            return operator(*args, **kwargs)
-        inputs = _tensors((args, kwargs))
-        on_host = [tensor for tensor in inputs if tensor.device.type == "cpu"]
-        on_device = len(on_host) < len(inputs)
-
-        if operator is aten._to_copy.default:
-            crosses = (
-                torch.device(kwargs.get("device") or args[0].device).type != args[0].device.type
-            )
-            assert not crosses or kwargs.get("non_blocking"), "host sync: a blocking copy"
-        elif operator is aten.copy_.default:
-            crosses = on_host and on_device
-            assert not crosses or any(args[2:]), "host sync: a blocking copy"
-        elif operator.namespace == "c10d":
-            assert not on_host, f"mixed devices: NCCL cannot take a host tensor in {operator}"
-        elif on_device:
-            # A host tensor of no dimensions is passed to the kernel as a number.
-            assert not any(tensor.dim() for tensor in on_host), f"mixed devices in {operator}"
-            assert not _reads_values(operator, args), f"host sync: {operator} reads device values"
-
-        result = operator(*args, **kwargs)
-        if on_device:
-            self.operators.add(str(operator.overloadpacket))
-        return result
-
-
-def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def _reads_values(operator, args):
-    if operator in (aten.index.Tensor, aten.index_put.default, aten.index_put_.default):
-        return any(index.dtype == torch.bool for index in _tensors(args[1]))
-    return any(tag in operator.tags for tag in READS_VALUES)
 
 
 @contextmanager
@@ -78,28 +29,59 @@ def fake_cuda(rank, world_size):
 def dry_run(out, rank):
     """Take two steps as `rank` of the program in `out`; return the names of the operators run."""
     layout, settings = (json.loads((out / f"{n}.json").read_text()) for n in ("layout", "settings"))
-    train = settings["train"]
+    train, offload = settings["train"], settings["memory"]["offload"]
     shape = (layout["micro_batches"], train["micro_batch"], train["seq_len"] + 1)
-
-    def load(module, name):
-        return getattr(importlib.import_module(module), name)
 
     def main():
         enter_program(out)
-        stages = load("stages", "STAGES")
-        with fake_cuda(rank, math.prod(size for _, size in layout["mesh"])):
-            mesh = load("runtime.mesh", "Mesh")(layout, CUDA)
+        stages, rules = _module("stages").STAGES, DeviceRules()
+        _stand_in_for_the_disk(rules)
+        if offload["optimizer"] != "none":
+            _allow_the_host_optimizers_waits(rules)
+        with (
+            fake_cuda(rank, math.prod(size for _, size in layout["mesh"])),
+            rules.streams.standing_in(_module("runtime.lanes")),
+        ):
+            mesh = _module("runtime.mesh").Mesh(layout, CUDA)
             mesh.warm_up()
-            model = load("runtime.model", "Model")(mesh, layout)
-            optimizer = load("runtime.optimizer", "Optimizer")(mesh, model, settings)
+            with rules, rules.waits_allowed():
+                model = _module("runtime.model").Model(mesh, layout, offload["path"])
+            optimizer = _module("runtime.optimizer").Optimizer(mesh, model, settings)
             stage = stages[mesh["pp"].index](mesh, model, optimizer)
             tokens = torch.zeros(shape, dtype=torch.int64)
-            with DeviceRules() as rules:
+            rules.operators.clear()
+            with rules:
                 for step in (1, 2):
-                    batch = load("runtime.data", "Batch")(mesh, tokens, seed=0, step=step)
+                    batch = _module("runtime.data").Batch(mesh, tokens, seed=0, step=step)
                     result = stage.step(batch)
                     assert result.loss.device == result.grad_norm.device == CUDA
+            model.close()
         return rules.operators
 
     [operators] = run_ranks(1, main, strict=False)
     return operators
+
+
+_module = importlib.import_module
+
+
+def _stand_in_for_the_disk(rules):
+    """Fake tensors have neither bytes nor an address. The patches end with the forked rank."""
+
+    def transfer(name):
+        def move(disk, offset, buffer):
+            assert buffer.device.type == "cpu", "mixed devices: the disk takes host memory"
+            rules.operators.add(f"disk {name}")
+
+        return move
+
+    disk = _module("runtime.disk").Disk
+    disk.read, disk.write = transfer("read"), transfer("write")
+    FakeTensor.data_ptr = lambda tensor: 0
+
+
+def _allow_the_host_optimizers_waits(rules):
+    """It needs the clip factor and the overflow flag, and its gradients' sums over other ranks."""
+    step, model = _module("runtime.updates").Step, _module("runtime.model").Model
+    step.to = rules.waits_allowed()(step.to)
+    model._sum_through_device = rules.waits_allowed()(model._sum_through_device)

@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.cuda_dry.dry import CUDA, DeviceRules, fake_cuda
+from tests.cuda_dry.dry import CUDA, fake_cuda
+from tests.cuda_dry.rules import DeviceRules
 from tests.support.ranks import RankFailure, run_ranks
 
 
@@ -21,6 +22,7 @@ def run(statement):
         ("x + torch.ones(4)", "mixed devices"),
         ("x[torch.arange(2)]", "mixed devices"),
         ("dist.all_reduce(torch.ones(4))", "mixed devices"),
+        ("torch.native_layer_norm(x.half(), [4], x, x, 1e-5)", "mixed dtypes"),
         ("x.sum().item()", "host sync"),
         ("bool(x.any())", "host sync"),
         ("x.tolist()", "host sync"),

@@ -5,6 +5,7 @@ from transformers import BloomConfig, GPT2Config, LlamaConfig
 
 from shardwright.compiler import compile_program
 from tests.cuda_dry.dry import dry_run
+from tests.support.oracle import overrides
 from tests.support.ranks import RankFailure
 
 SIZES = {"vocab_size": 257, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -14,35 +15,87 @@ MODELS = {
     "bloom": BloomConfig(**SIZES),
 }
 RANKS = {"first stage": 0, "last stage": 7}
+ADAMW, ON_HOST = "aten._fused_adamw_", "host aten._fused_adamw_"
+DISK = "disk read", "disk write"
+NARROW = "precision=bf16 train.reduce_precision=bf16"
 
 
-def compile_model(folder, model, zero=0, recompute="none", **parallel):
+def compile_model(folder, model, *settings):
     MODELS[model].save_pretrained(folder / "model")
     conf = {
         "model": {"hf": str(folder / "model"), "pretrained": False},
-        "parallel": {"dp": 2, "tp": 2, "pp": 2, "zero": zero, **parallel},
-        "memory": {"recompute": recompute},
+        "parallel": {"dp": 2, "tp": 2, "pp": 2},
         "train": {"seq_len": 16, "micro_batch": 2, "global_batch": 12},
         "out": str(folder / "out"),
     }
-    return compile_program(conf).out
+    return compile_program(conf, overrides(folder / "out", *settings)).out
+
+
+def assert_steps(out, *expected):
+    for stage, rank in RANKS.items():
+        assert {"c10d.send", "c10d.recv_", *expected} <= dry_run(out, rank), stage
 
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
 @pytest.mark.parametrize("zero", range(4))
 @pytest.mark.parametrize("model", MODELS)
 def test_each_stage_steps(model, zero, recompute, tmp_path):
-    out = compile_model(tmp_path, model, zero, recompute)
-    for stage, rank in RANKS.items():
-        operators = dry_run(out, rank)
-        assert {"c10d.send", "c10d.recv_", "aten._fused_adamw_"} <= operators, stage
+    assert_steps(compile_model(tmp_path, model, f"zero={zero} recompute={recompute}"), ADAMW)
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "interleaved", "zero_bubble", "zbv"])
 def test_each_schedule_steps_with_sequence_parallelism(schedule, tmp_path):
-    out = compile_model(tmp_path, "gpt2", zero=3, schedule=schedule, sequence=True)
-    for stage, rank in RANKS.items():
-        assert {"c10d.send", "c10d.recv_", "aten._fused_adamw_"} <= dry_run(out, rank), stage
+    out = compile_model(tmp_path, "gpt2", f"zero=3 schedule={schedule} sequence=true")
+    assert_steps(out, ADAMW)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "precision=bf16 zero=1 train.reduce_precision=bf16 recompute=selective",
+        "precision=fp16 zero=3 sequence=true memory.loss_chunk=5",
+    ],
+)
+@pytest.mark.parametrize("model", MODELS)
+def test_16_bit_steps(model, settings, tmp_path):
+    assert_steps(compile_model(tmp_path, model, settings), ADAMW)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "expected"),
+    [
+        ("llama", "dp=4 tp=1 zero=3 zero_group=2 train.global_batch=16", [ADAMW]),
+        ("llama", "dp=4 tp=1 zero=2 zero_group=2 train.global_batch=16 optimizer=cpu", [ON_HOST]),
+        ("gpt2", "precision=fp16 zero=2 sequence=true optimizer=cpu", [ON_HOST]),
+        ("llama", f"{NARROW} zero=1 optimizer=cpu params=cpu", [ON_HOST]),
+        ("gpt2", f"{NARROW} zero=3 optimizer=nvme params=nvme", [ON_HOST, *DISK]),
+        ("llama", "zero=1 params=cpu", [ADAMW]),
+        ("llama", "precision=fp16 zero=3 params=cpu", [ADAMW]),
+        ("gpt2", "precision=bf16 zero=3 params=nvme", [ADAMW, *DISK]),
+        ("gpt2", "precision=bf16 activations=cpu", [ADAMW, "aten.set_"]),
+        ("llama", "activations=nvme recompute=selective schedule=zbv", [ADAMW, *DISK]),
+    ],
+)
+def test_offload_and_hybrid_sharding_step(model, settings, expected, tmp_path):
+    assert_steps(compile_model(tmp_path, model, settings), *expected)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "fault"),
+    [
+        ("lanes", "torch.cuda.set_stream(self._stream)", "pass", "not on its lane's stream"),
+        ("lanes", "self._stream.wait_event(ready)", "pass", "may overtake"),
+        ("lanes", "self._stream.synchronize()", "pass", "counts as done before"),
+        ("lanes", "pin_memory=pinned", "pin_memory=False", "unpinned memory"),
+        ("stores", "if values.is_cuda:", "if False:", "unpinned memory"),
+    ],
+)
+def test_a_sabotaged_lane_fails(file, old, new, fault, tmp_path):
+    out = compile_model(tmp_path, "llama", "precision=bf16 params=cpu")
+    path = out / "runtime" / f"{file}.py"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(RankFailure, match=f"AssertionError: .*{fault}"):
+        dry_run(out, RANKS["first stage"])
 
 
 @pytest.mark.parametrize(
