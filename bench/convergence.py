@@ -6,6 +6,7 @@ All sides start from the same weights and see the same batches of the built-in t
 import argparse
 import copy
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,8 @@ from shardwright.compiler import compile_program
 from shardwright.ir.strategy import DTYPES, Precision
 
 VOCABULARY = 256
+LR = 3e-4
+"""At 1e-3 single batches magnify any rounding, and even autocast's fp16 is no nearer than bf16."""
 _COMMON = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None, "use_cache": False}
 _SIZES = {"hidden_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4}
 MODELS: dict[str, dict[str, Any]] = {
@@ -42,7 +45,8 @@ Curves = dict[str, Tensor]
 
 def launch(out: Path) -> None:
     command = [sys.executable, str(out / "train.py"), "--device", "cpu"]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=env)
 
 
 def train_all(
@@ -52,6 +56,7 @@ def train_all(
     *,
     seed: int,
     steps: int,
+    lr: float = LR,
     run: Callable[[Path], object] = launch,
 ) -> Curves:
     torch.manual_seed(seed)
@@ -62,7 +67,7 @@ def train_all(
         "model": {"hf": str(folder / "model")},
         "data": {"shuffle": False},
         "train": {"steps": steps, "seq_len": 64, "micro_batch": 4, "grad_clip": 1.0},
-        "optimizer": {"name": "adamw", "lr": 1e-3, "warmup_steps": 10, "weight_decay": 0.0},
+        "optimizer": {"name": "adamw", "lr": lr, "warmup_steps": 10, "weight_decay": 0.0},
     }
     curves = {}
     for precision in precisions:
@@ -115,7 +120,8 @@ def _summary(runs: Sequence[Curves], side: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.convergence", description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--seeds", type=int, default=3, help="how many sets of starting weights")
+    parser.add_argument("--lr", type=float, default=LR)
+    parser.add_argument("--seeds", type=int, default=2, help="how many sets of starting weights")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument(
         "--precisions", nargs="+", choices=["bf16", "fp16"], default=["bf16", "fp16"]
@@ -124,6 +130,7 @@ def main() -> None:
     if min(args.steps, args.seeds) < 1:
         parser.error("--steps and --seeds must be at least 1")
     logging.disable_progress_bar()
+    torch.set_num_threads(1)  # The order of a sum depends on the threads.
 
     print("Mean |loss - fp32's loss| over the steps: the seeds' mean, and their range.\n")
     print("| model | fp32's loss | precision | ours | autocast |\n|---|---|---|---|---|")
@@ -131,8 +138,8 @@ def main() -> None:
         runs = []
         for seed in range(args.seeds):
             with tempfile.TemporaryDirectory(prefix="convergence-") as scratch:
-                folder = Path(scratch)
-                runs.append(train_all(folder, family, args.precisions, seed=seed, steps=args.steps))
+                options = {"seed": seed, "steps": args.steps, "lr": args.lr}
+                runs.append(train_all(Path(scratch), family, args.precisions, **options))
         first, last = torch.stack([curves["fp32"] for curves in runs]).mean(0)[[0, -1]]
         for precision in args.precisions:
             sides = (_summary(runs, f"{side} {precision}") for side in ("ours", "autocast"))

@@ -93,8 +93,10 @@ def test_master_weights_start_where_fp32_does(tmp_path):
 
 @pytest.mark.parametrize(("family", "precision"), [("gpt2", "bf16"), ("llama", "fp16")])
 def test_the_losses_on_real_text(tmp_path, family, precision):
-    """The start of `python -m bench.convergence`."""
-    curves = convergence.train_all(tmp_path, family, [precision], seed=0, steps=20, run=run_program)
+    """The start of `make bench-convergence`, at a rate that learns something in so few steps."""
+    curves = convergence.train_all(
+        tmp_path, family, [precision], seed=0, steps=20, lr=1e-3, run=run_program
+    )
     ours, autocast = (
         convergence.distance(curves, f"{s} {precision}") for s in ("ours", "autocast")
     )
