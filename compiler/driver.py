@@ -49,7 +49,11 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
         traced = trace(model.forward, model.module, shape, model.buffer_values, dtype)
         check_operators(traced.block_of(traced.calls[0]).ops(), imports)
         vocab = vocabulary(traced)
-        lowered = lower(with_loss(traced), replace(strategy, rules=imports.rules))
+        lowered = lower(
+            with_loss(traced),
+            replace(strategy, rules=imports.rules),
+            lambda overrides: resolve_strategy(loaded.with_overrides(overrides), model.module),
+        )
 
         data = prepare_data(
             config, vocab=vocab, model_tokenizer=model.tokenizer, scratch=Path(scratch)

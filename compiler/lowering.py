@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwright.compiler.balance import balanced_cuts, cuts_within_layers
-from shardwright.compiler.budget import Trials, settle_memory
+from shardwright.compiler.budget import Reconsider, Trials, settle_memory
 from shardwright.ir.diagnostics import Location
 from shardwright.ir.graph import Graph
 from shardwright.ir.program import Program
@@ -38,7 +38,8 @@ class Lowered:
     memory: list[StagePlan]
 
 
-def lower(traced: Graph, strategy: Strategy) -> Lowered:
+def lower(traced: Graph, strategy: Strategy, reconsider: Reconsider | None = None) -> Lowered:
+    """With `reconsider`, the error for a plan above its budget names settings that fit."""
     mesh = strategy.mesh
     history = History(replace(traced, mesh=mesh))
     graph: Graph = history.run(
@@ -56,11 +57,11 @@ def lower(traced: Graph, strategy: Strategy) -> Lowered:
     if cuts is None and len(cut_points(graph)) < chunks - 1:
         # Too few layers. A cut inside one changes the blocks, so the passes start again.
         finer = Fold(cuts=cuts_within_layers(history["fold"])).apply(history["canonicalize"])
-        return lower(traced, replace(strategy, cuts=balanced_cuts(finer, chunks)))
+        return lower(traced, replace(strategy, cuts=balanced_cuts(finer, chunks)), reconsider)
     if cuts is None:
         cuts = balanced_cuts(graph, chunks)
     history.run(Pipeline(cuts=cuts, origins=_origins(strategy, "cut")), Backward())
-    strategy = settle_memory(Trials(history["backward"], _after_backward), strategy)
+    strategy = settle_memory(Trials(history["backward"], _after_backward), strategy, reconsider)
     program: Program = history.run(*_after_backward(strategy))
     splits = {**splits_made(graph, "tp"), **strategy.splits} if mesh.size("tp") > 1 else {}
     memory = plan_memory(program, strategy.device, strategy.moments)

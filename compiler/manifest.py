@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from shardwright.compiler.budget.trials import fullest_node
 from shardwright.compiler.config import Config
 from shardwright.compiler.lowering import Lowered
 from shardwright.compiler.machine import device_memory
@@ -28,9 +29,16 @@ def describe_program(lowered: Lowered, config: Config) -> dict[str, Any]:
         "micro_batches": program.micro_batches,
         "device": lowered.strategy.device,
         "device_memory": capacity,
-        "fits": capacity is None or all(plan.peak.device <= capacity for plan in lowered.memory),
+        "fits": capacity is None or demand(lowered, config) <= capacity,
         "stages": [_describe_stage(program, *each) for each in enumerate(lowered.memory)],
     }
+
+
+def demand(lowered: Lowered, config: Config) -> int:
+    """The bytes to set against the device's. This machine's RAM serves all its ranks and tiers."""
+    if lowered.strategy.device == "cpu" and config.cluster.device_memory is None:
+        return fullest_node([plan.resident for plan in lowered.memory], lowered.strategy)
+    return max(plan.peak.device for plan in lowered.memory)
 
 
 def _describe_stage(program: Program, index: int, plan: StagePlan) -> dict[str, Any]:

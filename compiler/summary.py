@@ -18,6 +18,7 @@ from shardwright.backends.runtime.errors import counted
 from shardwright.compiler.config.sizes import format_size
 from shardwright.compiler.driver import CompiledProgram
 from shardwright.compiler.dsl.patterns import ModuleTree
+from shardwright.compiler.manifest import demand
 from shardwright.compiler.plan_text import describe_usage
 from shardwright.ir import operators
 from shardwright.ir.extents import offloaded
@@ -145,12 +146,22 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
     if strategy.offload.activations != offloaded(compiled.lowered.program).activations:
         yield "no activations are offloaded: each is needed again right after it is saved"
     if not compiled.manifest["fits"]:
-        peak = max(plan.peak.device for plan in compiled.lowered.memory)
-        yield (
-            f"a rank needs {format_size(peak)}, but a device has "
-            f"{format_size(compiled.manifest['device_memory'])}; "
-            "with memory.budget set, the compiler says which settings fit"
+        needed, has = (
+            format_size(demand(compiled.lowered, config)),
+            compiled.manifest["device_memory"],
         )
+        if strategy.device == "cpu" and config.cluster.device_memory is None:
+            yield f"a run on the CPU needs {needed}, but this machine has {format_size(has)}"
+        else:
+            yield (
+                f"a rank needs {needed}, but a device has {format_size(has)}; "
+                "with memory.budget set, the compiler says which settings fit"
+            )
+    moves_ahead = strategy.offload.params != "none" or strategy.offload.activations != "none"
+    if strategy.prefetch > 1 and strategy.mesh.size("dp") == 1 and not moves_ahead:
+        yield "parallel.prefetch changes nothing, as nothing is gathered or loaded"
+    if strategy.zero_group == 1:
+        yield f"ZeRO-{strategy.zero} saves nothing in groups of 1"
     if (devices := config.cluster.devices or gpus) > ranks:
         yield f"the layout uses {ranks} of {devices} devices"
     if strategy.mesh.size("pp") > strategy.micro_batches:

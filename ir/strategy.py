@@ -92,6 +92,8 @@ class Strategy:
     """The tensors that the optimizer keeps for each parameter."""
     budget: int | None = None
     """Bytes on each device."""
+    budget_is_implied: bool = False
+    """It follows from the device's size, so it is a limit to meet and not room to spend."""
     host_budget: int | None = None
     """Bytes on each node of `devices_per_node` ranks."""
     devices_per_node: int = 8

@@ -102,9 +102,8 @@ class Routines:
         name = str(place_of(move))
         index = str(self.place[name]) if offset is None else plus("i", offset)
         if isinstance(move, SavedOp):
-            return (
-                f"saved.{move.action}({literal(name).text if name in self.attributes else index})"
-            )
+            call = literal(name).text if name in self.attributes else index
+            return f"saved.{move.action}({call}{', batch' * (move.action == 'start_offload')})"
         action = f"each.{move.action}" if isinstance(move, Joint) else move.action
         if offset is None:
             return f"{self.bucket(name)}.{action}()"

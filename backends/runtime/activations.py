@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from .data import MicroBatch
 from .lanes import Transfer, wait_all
 from .stores import Store, Tiers
 
@@ -42,12 +43,13 @@ class Activations(dict[int | str, Any]):
         self._tiers, self._tier = tiers, tier
         self._parked: dict[int | str, _Parked] = {}
 
-    def start_offload(self, call: int | str) -> None:
+    def start_offload(self, call: int | str, batch: MicroBatch) -> None:
         numbers: dict[UntypedStorage, int] = {}
 
         def describe(tensor: Any) -> Any:
-            # Tokens are views of the batch, which stays anyway, and seeds may be on the host.
-            if not isinstance(tensor, Tensor) or tensor.dtype == torch.int64 or not tensor.ndim:
+            if not isinstance(tensor, Tensor) or not tensor.ndim:  # seeds may be on the host
+                return tensor
+            if tensor.untyped_storage() is batch.ids.untyped_storage():  # which stays anyway
                 return tensor
             number = numbers.setdefault(tensor.untyped_storage(), len(numbers))
             layout = tensor.storage_offset(), tensor.shape, tensor.stride()

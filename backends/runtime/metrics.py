@@ -23,6 +23,7 @@ class Metrics:
         self._printed_at = time.monotonic()
         self.first_loss: float | None = None
         self.last_loss: float | None = None
+        self.skipped = 0
 
         # Steps after the checkpoint will be taken again, and a kill may have torn the last line.
         with path.open("a+b") as file:
@@ -32,7 +33,7 @@ class Metrics:
                 line = _parse(text)
                 if line is None or line["step"] > step:
                     break
-                self._note_loss(line["loss"])
+                self._note(line)
                 kept += len(text)
             file.truncate(kept)
 
@@ -41,7 +42,7 @@ class Metrics:
         finite = {key: value if math.isfinite(value) else None for key, value in line.items()}
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
-        self._note_loss(finite["loss"])
+        self._note(finite)
         self._show(line)
 
     def say(self, message: str) -> None:
@@ -56,8 +57,9 @@ class Metrics:
             self._bar.close()
             self._bar = None
 
-    def _note_loss(self, loss: float | None) -> None:
-        if loss is not None:
+    def _note(self, line: Mapping[str, Any]) -> None:
+        self.skipped += bool(line.get("skipped"))
+        if (loss := line["loss"]) is not None:
             self.last_loss = loss
             if self.first_loss is None:
                 self.first_loss = loss
@@ -68,6 +70,10 @@ class Metrics:
             f"loss {line['loss']:.4f}  grad_norm {line['grad_norm']:.3g}  lr {line['lr']:.3g}  "
             f"{line['tokens_per_second']:,.0f} tokens/s"
         )
+        if line.get("skipped"):
+            figures += "  skipped" + (
+                f" at scale {line['loss_scale']:g}" if "loss_scale" in line else ""
+            )
         if step == self._first_step:
             self._bar = _progress_bar(step - 1, self._steps)
         if self._bar is not None:

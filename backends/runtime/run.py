@@ -19,7 +19,7 @@ from .checkpoint import (
     write_checkpoint,
 )
 from .data import Batch
-from .errors import UsageError
+from .errors import UsageError, counted
 from .initial import InitialWeights
 from .launch import Options
 from .lock import lock_run
@@ -198,6 +198,8 @@ class Run:
             outcome = f"Stopped by {reason} at step {step} of {self._steps}"
         if metrics.first_loss is not None:
             outcome += f": loss {metrics.first_loss:.4f} -> {metrics.last_loss:.4f}"
+        if metrics.skipped:
+            outcome += f" ({counted(metrics.skipped, 'update')} skipped)"
         export = ["shardwright", "export", str(self._folder), str(self._folder / "export")]
         return (
             f"{outcome}\n"

@@ -112,7 +112,8 @@ def read_settings(program: Path, overrides: Sequence[str] = ()) -> Settings:
     for override in overrides:
         _apply(settings, override)
     _check_optimizer(settings["optimizer"], compiled)
-    is_planned = settings["memory"]["budget"] or settings["memory"]["host_budget"]
+    memory = settings["memory"]
+    is_planned = memory["budget"] or memory["host_budget"] or memory["recompute"] == "auto"
     if is_planned and len(moment_kinds(settings["optimizer"])) > len(moment_kinds(compiled)):
         cause = next(o for o in overrides if re.match(r"\+*optimizer\.(name|momentum)=", o))
         raise _needs_compiling(settings, cause, "this optimizer needs more memory than was planned")

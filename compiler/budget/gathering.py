@@ -11,7 +11,7 @@ from shardwright.compiler.budget.trials import Trials
 from shardwright.ir import paths
 from shardwright.ir.graph import Call, Graph
 from shardwright.ir.strategy import Strategy
-from shardwright.passes.zero.packing import stated_stage
+from shardwright.passes.zero.packing import stated_module
 
 
 def keep_gathered(trials: Trials, strategy: Strategy) -> Strategy:
@@ -53,11 +53,12 @@ def _modules(graph: Graph, calls: Sequence[Call], strategy: Strategy) -> list[st
     found: dict[str, None] = {}
     for call in reversed(calls):
         for name in call.weights.values():
-            owner = name.rpartition(".")[0]
-            if graph.parameters[name].role == "buffer":
+            owner, parameter = name.rpartition(".")[0], graph.parameters[name]
+            stays_whole = len(parameter.type.shape) < 2 and strategy.keep_whole is None
+            if parameter.role == "buffer" or stays_whole:
                 continue
             if call.layer and paths.is_within(name, call.module):
                 found[call.module] = None
             elif owner not in around_layers:
                 found[owner] = None
-    return [module for module in found if stated_stage(module, strategy.zero_stages) is None]
+    return [module for module in found if stated_module(module, strategy.zero_stages) is None]

@@ -19,14 +19,20 @@ _CHUNK_TOKENS = 32, 1024
 """Fewer tokens than the first leave a matmul idle, and more than the second gain it nothing."""
 
 
-def with_loss_chunk(graph: Graph, strategy: Strategy) -> Strategy:
+def with_recompute(trials: Trials, asked: Strategy) -> Strategy:
+    """Decide the loss's chunks and, under `auto`, what is recomputed."""
+    strategy = _with_loss_chunk(trials.graph, asked)
+    return _least_recompute(trials, strategy) if asked.auto_recompute else strategy
+
+
+def _with_loss_chunk(graph: Graph, strategy: Strategy) -> Strategy:
     """Chunks cost one more product with the head, so they are the default only where they pay."""
     if strategy.loss_chunk is not None or not can_chunk(graph):
         return strategy
     recomputes = "full" in (strategy.recompute, strategy.selective)
     is_long = _batch_shape(graph)[1] >= _LONG_CONTEXT
     if (recomputes and is_long) or logits_bytes(graph) >= _LARGE_LOGITS:
-        return replace(strategy, loss_chunk=_chunk_size(graph))
+        return replace(strategy, loss_chunk=default_chunk(graph))
     return strategy
 
 
@@ -35,7 +41,10 @@ def _batch_shape(graph: Graph) -> tuple[int, ...]:
     return next(op.result.shape for op in ops if op.kind == "batch")
 
 
-def _chunk_size(graph: Graph) -> int | None:
+def default_chunk(graph: Graph) -> int | None:
+    """The positions in a chunk of the loss; None where it cannot be chunked or is short."""
+    if not can_chunk(graph):
+        return None
     samples, positions = _batch_shape(graph)
     least, most = _CHUNK_TOKENS
     size = max(1, min(max(least, samples * positions // _CHUNKS), most) // samples)
@@ -49,13 +58,13 @@ class _Rung(NamedTuple):
     module: str | None
 
 
-def least_recompute(trials: Trials, strategy: Strategy, *, may_chunk: bool) -> Strategy:
+def _least_recompute(trials: Trials, strategy: Strategy) -> Strategy:
     """The cheapest that fits each stage. A stage that cannot fit gets all that there is."""
     if all(trials.fitting(strategy)):
         return strategy
     starts = [strategy]
-    if may_chunk and strategy.loss_chunk is None and can_chunk(trials.graph):
-        starts.append(replace(strategy, loss_chunk=_chunk_size(trials.graph)))
+    if strategy.loss_chunk is None and (positions := default_chunk(trials.graph)):
+        starts.append(replace(strategy, loss_chunk=positions))
     ladders = [_ladder(trials.graph, calls) for calls in trials.calls_by_stage(strategy)]
 
     def climb(start: Strategy) -> tuple[int, int, Strategy]:

@@ -34,7 +34,8 @@ class Trials:
 
     def fits(self, strategy: Strategy) -> bool:
         budget = strategy.host_budget
-        fits_host = budget is None or fullest_node(self.plans(strategy), strategy) <= budget
+        hosts = [plan.host for plan in self.plans(strategy)]
+        fits_host = budget is None or fullest_node(hosts, strategy) <= budget
         return fits_host and all(self.fitting(strategy))
 
     def calls_by_stage(self, strategy: Strategy) -> list[list[Call]]:
@@ -64,8 +65,8 @@ class Trials:
         return self._last
 
 
-def fullest_node(plans: Sequence[StagePlan], strategy: Strategy) -> int:
-    """The most host memory that one node's ranks need. A stage's ranks are consecutive."""
-    each, size = strategy.mesh.world_size // len(plans), strategy.devices_per_node
-    ranks = chain.from_iterable(repeat(plan.host, each) for plan in plans)
+def fullest_node(stages: Sequence[int], strategy: Strategy) -> int:
+    """The most bytes on a node, from those of a rank of each stage. Its ranks are consecutive."""
+    each, size = strategy.mesh.world_size // len(stages), strategy.devices_per_node
+    ranks = chain.from_iterable(repeat(held, each) for held in stages)
     return max(sum(islice(ranks, size)) for _ in range(0, strategy.mesh.world_size, size))

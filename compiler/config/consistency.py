@@ -110,7 +110,11 @@ def _check_precision(given: _Given) -> None:
             message = f"`{key}` has no effect with `{mode}={train.precision}`"
             help = f"set `{mode}` to fp16, or remove the setting (`~{key}`)"
             raise given.error(message, key, mode, help=help)
-    if scale.min > scale.initial:
+    for key in (f"train.loss_scale.{name}" for name in ("window", "hysteresis", "min")):
+        if given.changed(key) and not scale.dynamic:
+            message = f"`{key}` has no effect with `train.loss_scale.dynamic=false`"
+            raise given.error(message, key, help=f"remove the setting (`~{key}`)")
+    if scale.dynamic and scale.min > scale.initial:
         low, start = "train.loss_scale.min", "train.loss_scale.initial"
         message = f"`{low}` ({scale.min:g}) is above `{start}` ({scale.initial:g})"
         raise given.error(message, low, start, help=f"lower `{low}`, or raise `{start}`")

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import re
 import shlex
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +36,8 @@ class LoadedConfig:
     _tree: Node = field(repr=False)
     _conf: str | None = field(repr=False)
     _overrides: Sequence[Override] = field(repr=False)
+    with_overrides: Callable[[Sequence[str]], "LoadedConfig"] = field(repr=False, compare=False)
+    """The config that the same command would give with these at its end."""
 
     def locate(self, key: str) -> Location | None:
         """Where the user set a dotted key, or None if they did not."""
@@ -108,17 +110,21 @@ def load_configs(
         document, name, search = Document.read(path), path.stem, SearchPath(path.parent)
         folder, spelled = (Path.cwd(), name) if path.parent == RECIPES else (path.parent, str(path))
 
-    runs = []
-    for run in parse_runs(overrides, search, multirun=multirun):
+    def load(run: Sequence[Override]) -> LoadedConfig:
         tree = _compose(document, SearchPath(search.folders[0]), run, name)
         config = to_config(tree)
         check_consistency(config, tree)
-        runs.append(
-            LoadedConfig(
-                config=config, name=name, folder=folder, _tree=tree, _conf=spelled, _overrides=run
-            )
+        return LoadedConfig(
+            config=config,
+            name=name,
+            folder=folder,
+            _tree=tree,
+            _conf=spelled,
+            _overrides=run,
+            with_overrides=lambda more: load([*run, *parse_runs(more, search, multirun=False)[0]]),
         )
-    return _with_separate_outputs(runs)
+
+    return _with_separate_outputs(list(map(load, parse_runs(overrides, search, multirun=multirun))))
 
 
 def _omit(section: Mapping[str, Any], keys: Container[str], prefix: str = "") -> dict[str, Any]:

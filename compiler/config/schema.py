@@ -139,7 +139,7 @@ class MemoryConfig:
 class LossScaleConfig:
     """fp16 multiplies the loss by a scale, so that small gradients do not round to zero."""
 
-    initial: Positive = 65536.0
+    initial: Annotated[float, Range(above=0, at_most=1e30)] = 65536.0
     """The scale at step 1."""
     dynamic: bool = True
     """False keeps the initial scale."""

@@ -8,6 +8,8 @@ from shardwright.compiler.strategy.settings import Settings
 from shardwright.ir.strategy import Offload
 
 _PATH = "memory.offload.path"
+_USABLE_SHARE = 0.9
+"""Of a device. The rest is for what no plan counts: CUDA's context, NCCL and the allocator."""
 
 
 def resolve_offload(settings: Settings) -> Offload:
@@ -29,10 +31,11 @@ def resolve_offload(settings: Settings) -> Offload:
 
 
 def resolve_budget(config: Config) -> int | None:
-    size = config.memory.budget
-    if size is None and config.memory.recompute == "auto":
-        size = config.cluster.device_memory
-    return None if size is None else parse_size(size)
+    if config.memory.budget is not None:
+        return parse_size(config.memory.budget)
+    if config.memory.recompute == "auto" and config.cluster.device_memory is not None:
+        return round(_USABLE_SHARE * parse_size(config.cluster.device_memory))
+    return None
 
 
 def resolve_host_budget(config: Config) -> int | None:

@@ -71,6 +71,7 @@ def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
         device=planned_device(config.cluster),
         moments=len(moment_kinds(asdict(config.optimizer))),
         budget=resolve_budget(config),
+        budget_is_implied=config.memory.budget is None and config.memory.recompute == "auto",
         host_budget=resolve_host_budget(config),
         devices_per_node=config.cluster.devices_per_node,
         origins={(what, path): at for what in places for path, at in places[what].items()},

@@ -78,25 +78,36 @@ class Packing:
         """Parameters by ZeRO stage and dtype: the highest stage first, then the narrowest dtype.
 
         A vector beside a matrix travels in its message at no cost. Vectors alone would need
-        messages of their own for every micro-batch, so they stay whole.
+        messages of their own for every micro-batch, so they stay whole unless they are named.
         """
         types = {name: self.graph.parameters[name].type for name in names}
-        with_matrices = {type.dtype for type in types.values() if len(type.shape) >= 2}
+        kinds = {name: (self._stage(name), type.dtype) for name, type in types.items()}
+        with_matrices = {kinds[name] for name, type in types.items() if len(type.shape) >= 2}
+        around_matrices = {
+            prefix
+            for name, type in types.items()
+            if len(type.shape) >= 2
+            for prefix in paths.prefixes(name)
+        }
         groups: dict[tuple[int, torch.dtype], list[str]] = defaultdict(list)
-        for name, type in types.items():
-            stated = stated_stage(name, self.stages)
-            zero = self.model.zero if stated is None else stated
+        for name, (zero, dtype) in kinds.items():
             if self.keep_whole is None:
-                is_small = type.dtype not in with_matrices and stated is None
+                stated = stated_module(name, self.stages)
+                is_singled_out = stated is not None and stated not in around_matrices
+                is_small = (zero, dtype) not in with_matrices and not is_singled_out
             else:
-                is_small = type.numel <= self.keep_whole
-            if (self.model.group or self.graph.mesh.size("dp")) == 1:
-                zero = 0
-            groups[min(zero, _WHOLE) if is_small else zero, type.dtype].append(name)
+                is_small = types[name].numel <= self.keep_whole
+            groups[min(zero, _WHOLE) if is_small else zero, dtype].append(name)
         return dict(sorted(groups.items(), key=lambda item: (-item[0][0], item[0][1].itemsize)))
 
+    def _stage(self, parameter: str) -> int:
+        if (self.model.group or self.graph.mesh.size("dp")) == 1:
+            return 0
+        stated = stated_module(parameter, self.stages)
+        return self.model.zero if stated is None else self.stages[stated]
 
-def stated_stage(path: str, stages: Mapping[str, int]) -> int | None:
-    """The stage of the deepest module in `stages` that holds a parameter or a module."""
+
+def stated_module(path: str, stages: Mapping[str, int]) -> str | None:
+    """The deepest module in `stages` that holds a parameter or a module."""
     around = [prefix for prefix in paths.prefixes(path) if prefix in stages] if stages else []
-    return stages[around[-1]] if around else None
+    return around[-1] if around else None

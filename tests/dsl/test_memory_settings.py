@@ -85,7 +85,7 @@ def test_statements_give_the_config_that_their_keys_would():
 @pytest.mark.parametrize(
     ("yaml", "budget"),
     [
-        ("memory: {recompute: auto}", 80 * 10**9),
+        ("memory: {recompute: auto}", 72 * 10**9),
         ("memory: {recompute: auto, budget: 70G}", 70 * 10**9),
         ("memory: {recompute: full}", None),
     ],

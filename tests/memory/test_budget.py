@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from shardwright.compiler import compile_program
+from shardwright.compiler import compile_program, machine
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.program import BucketOp
 from shardwright.ir.unroll import unroll
@@ -88,7 +88,7 @@ def test_the_settings_that_the_error_names_do_fit(compiled, share):
         UserError, match=f"stage {needed.index(max(needed))} needs .* above"
     ) as error:
         compiled(layout, budget)
-    remedies = re.findall(r"^ +(\w+\.\S+=[^(\n]*)", error.value.help, re.MULTILINE)
+    remedies = suggestions(error.value)
     assert remedies
     for remedy in remedies:
         assert max(peaks(compiled(layout, budget, remedy))) <= share * max(needed)
@@ -113,3 +113,50 @@ def test_a_nodes_ranks_share_the_host_budget(compiled):
 def test_a_plan_above_the_devices_memory_is_written_but_does_not_fit(compiled):
     assert compiled().manifest["fits"]
     assert not compiled("cluster.device_memory=1MB").manifest["fits"]
+
+
+def suggestions(error):
+    return re.findall(r"^ +(\w+\.\S+=[^(\n]*)", error.help, re.MULTILINE)
+
+
+def test_a_suggestion_means_what_its_override_does(compiled, out):
+    """`parallel.zero=1` on the command line also takes stage 3 from the layers."""
+    text = "strategy {\nshard * over dp zero 0\nshard model.layers.* over dp zero 3\n}"
+    out.with_suffix(".sw").write_text(text)
+    layout, strategy = "dp=8 train.seq_len=8", str(out.with_suffix(".sw"))
+    budget = int(0.99 * peaks(compiled(layout, strategy=strategy))[0])
+    with pytest.raises(UserError) as error:
+        compiled(layout, f"budget={budget}", strategy=strategy)
+    assert suggestions(error.value)
+    for remedy in suggestions(error.value):
+        compiled(layout, f"budget={budget}", remedy, strategy=strategy)
+
+
+def test_a_chunked_loss_is_suggested_under_full_recompute(compiled):
+    layout = "recompute=full model.args.vocab=4096"
+    with pytest.raises(UserError) as error:
+        compiled(layout, f"budget={peaks(compiled(layout))[0] - 1}")
+    assert suggestions(error.value)[0].startswith("memory.loss_chunk=")
+
+
+def test_auto_leaves_headroom_on_a_device_and_spends_none(compiled):
+    layout = "dp=2 zero=3 recompute=auto"
+    (plain,) = peaks(compiled("dp=2 zero=3"))
+    assert peaks(compiled(layout, f"cluster.device_memory={plain}"))[0] <= 0.9 * plain
+    assert peaks(compiled(layout, f"cluster.device_memory={2 * plain}")) == [plain]
+
+
+def test_spare_memory_never_buys_more_collectives(compiled):
+    layout = "dp=2 zero=3 precision=bf16"
+    lean = compiled(layout)
+    spent = compiled(layout, f"budget={int(1.02 * peaks(lean)[0])}")
+    assert count(spent, "start_all_gather") < count(lean, "start_all_gather")
+    assert count(spent, "start_reduce_scatter") <= count(lean, "start_reduce_scatter")
+
+
+def test_a_cpu_run_does_not_fit_by_offloading_to_the_same_memory(compiled, monkeypatch):
+    layout = "dp=2 optimizer=cpu cluster.device=cpu"
+    resident = compiled(layout).manifest["stages"][0]["resident_bytes"]
+    for memory, fits in ((2 * resident, True), (2 * resident - 1, False)):
+        monkeypatch.setattr(machine, "host_memory", lambda memory=memory: memory)
+        assert compiled(layout).manifest["fits"] is fits

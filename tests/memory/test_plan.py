@@ -17,6 +17,7 @@ GPT = {
     "args": {"layers": 4, "hidden": 32, "heads": 2, "context": 64, "dropout": 0.1},
 }
 LLAMA = {"spec": "llama", "args": {"layers": 4, "hidden": 64, "heads": 4, "kv_heads": 2, "ffn": 96}}
+SORTING = {"module": {"_target_": "tests.support.nets.Sorting"}}
 
 
 def peak_in_a_step(train):
@@ -53,10 +54,11 @@ def peak_in_a_step(train):
         (GPT, "pp=2 schedule=interleaved recompute=full"),
         (LLAMA, "pp=2 schedule=zero_bubble recompute=selective"),
         (GPT, "pp=2 schedule=zbv"),
+        (SORTING, "schedule=gpipe activations=nvme"),
         (LLAMA, "recompute=auto budget=3.1MB"),
         (LLAMA, "optimizer=nvme params=nvme activations=nvme precision=bf16"),
     ],
-    ids=lambda value: value["spec"] if isinstance(value, dict) else value,
+    ids=lambda value: value.get("spec", "module") if isinstance(value, dict) else value,
 )
 def test_the_planned_peak_is_within_5_percent(model, layout, out):
     train = {"steps": 2, "seq_len": 64, "global_batch": 4}

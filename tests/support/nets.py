@@ -331,3 +331,14 @@ class DroppingLayer(Mlp):
 class Dropping(Stack):
     def __init__(self):
         super().__init__(DroppingLayer, depth=2)
+
+
+class SortingLayer(Mlp):
+    def forward(self, x):
+        """Saves indices that outweigh all else."""
+        return super().forward(x).repeat(1, 1, 8).sort(-1).values[..., ::8]
+
+
+class Sorting(Stack):
+    def __init__(self):
+        super().__init__(SortingLayer)
