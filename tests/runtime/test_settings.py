@@ -24,7 +24,8 @@ def program(tmp_path, monkeypatch):
 def test_every_launch_setting_is_in_the_schema_and_takes_its_default():
     defaults = flatten(toy.make_settings())
     refused = [key for key, kind in LAUNCH_SETTINGS.items() if not kind.accepts(defaults[key])]
-    assert refused == ["data.path"]  # null is the built-in text, which only the compiler has
+    # A program that offloads to disk needs a folder, and only the compiler has the built-in text.
+    assert refused == ["memory.offload.path", "data.path"]
 
 
 def test_overrides(program):
