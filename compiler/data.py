@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.backends.runtime import tokens
+from shardwright.backends.runtime.data import tokens
 from shardwright.backends.runtime.errors import UsageError
 from shardwright.compiler.config.schema import Config
 from shardwright.compiler.text import read_text

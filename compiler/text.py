@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardwright.backends.runtime.tokens import unsupported_format
+from shardwright.backends.runtime.data.tokens import unsupported_format
 from shardwright.ir.diagnostics import Location, UserError
 
 BLOCK_BYTES = 2**18

@@ -1,15 +1,17 @@
 """The PyTorch emitter: a Program as source files that need nothing of Shardwright to run."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
 from importlib import resources
+from importlib.util import resolve_name
 
 from shardwright.backends.pytorch.blocks import emit_blocks
 from shardwright.backends.pytorch.source import Lines, literal
 from shardwright.backends.pytorch.stages import emit_stages
 from shardwright.ir.program import Program
 
-_RUNTIME_IMPORT = re.compile(r"^\s*from (?:runtime\.?|\.)(\w*) import ([\w, ]*)", re.MULTILINE)
+_FROM_IMPORT = re.compile(r"^\s*from ([\w.]+) import (?:\(([^)]*)\)|([\w, ]*))", re.MULTILINE)
 
 
 def emit_source(program: Program, imports: Mapping[str, bytes] = {}) -> dict[str, str | bytes]:
@@ -17,9 +19,7 @@ def emit_source(program: Program, imports: Mapping[str, bytes] = {}) -> dict[str
     train = resources.files(__name__).joinpath("train.py.template").read_text("utf-8")
     files = {"train.py": train, "blocks.py": emit_blocks(program.graph, bool(imports))}
     stages = emit_stages(program)
-    runtime = _runtime_used_by(
-        [*files.values(), *re.findall(r"from runtime.*", "".join(stages.values()))]
-    )
+    runtime = _runtime_used_by([*files.values(), *stages.values()])
     return {**files, **runtime, **stages, **_users_files(imports)}
 
 
@@ -35,12 +35,30 @@ def _users_files(imports: Mapping[str, bytes]) -> dict[str, str | bytes]:
 
 
 def _runtime_used_by(sources: list[str]) -> dict[str, str]:
-    runtime = resources.files("shardwright.backends.runtime")
-    files = {"runtime/__init__.py": runtime.joinpath("__init__.py").read_text("utf-8")}
-    while sources:
-        for module, names in _RUNTIME_IMPORT.findall(sources.pop()):
-            for name in [module] if module else names.replace(",", " ").split():
-                if (path := f"runtime/{name}.py") not in files:
-                    files[path] = runtime.joinpath(f"{name}.py").read_text("utf-8")
-                    sources.append(files[path])
+    files: dict[str, str] = {}
+    wanted = [module for source in sources for module in _imports(source, "")]
+    while wanted:
+        if (found := _runtime_file(module := wanted.pop())) and found[0] not in files:
+            path, files[path] = found
+            package = path.rpartition("/")[0].replace("/", ".")
+            wanted += [module.rpartition(".")[0], *_imports(files[path], package)]
     return dict(sorted(files.items()))
+
+
+def _imports(source: str, package: str) -> Iterator[str]:
+    """What each `from` statement may import: its module, or any of its names as a submodule."""
+    for module, bracketed, plain in _FROM_IMPORT.findall(source):
+        if module.split(".")[0] in ("", "runtime") and (package or module[0] != "."):
+            module = resolve_name(module, package)
+            yield module
+            yield from (f"{module}.{name}" for name in re.findall(r"\w+", bracketed or plain))
+
+
+@cache
+def _runtime_file(module: str) -> tuple[str, str] | None:
+    """A module's path in the program, and its source."""
+    stem = module.replace(".", "/")
+    for path in (f"{stem}.py", f"{stem}/__init__.py") if module else ():
+        if (file := resources.files("shardwright.backends").joinpath(path)).is_file():
+            return path, file.read_text("utf-8")
+    return None

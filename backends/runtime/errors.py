@@ -1,5 +1,9 @@
 """Errors that are reported in words, as opposed to faults in the program."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class Problem(Exception):
     """train.py prints it once and exits with its `status`.
@@ -44,6 +48,18 @@ class UsageError(Problem):
 
 class DiskError(Problem):
     """A disk is full or failing. The weights may be half updated, so they must not be saved."""
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to the run folder: {error.strerror or error}",
+            at=str(error.filename or folder),
+            help="pass --run-dir with a folder that you can write to",
+        ) from None
 
 
 def counted(number: int, noun: str, plural: str = "s", *, zero: str = "0") -> str:

@@ -6,27 +6,23 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Self
 
-from .checkpoint import (
-    RECORD,
-    list_checkpoints,
-    open_newest,
-    tidy_checkpoints,
-    write_checkpoint,
-)
+from .checkpoint import RECORD
+from .checkpoint.keeper import Checkpoints
 from .data import Batch
-from .errors import UsageError, counted
-from .initial import InitialWeights
+from .errors import UsageError, counted, writing_to
 from .launch import Options
 from .lock import lock_run
 from .mesh import Mesh
-from .metrics import Metrics
+from .monitor.metrics import Metrics
 from .optimizer import StepResult
 from .state import State
+
+Probe = Callable[[int], Mapping[str, float]]
+"""All ranks call it after a step, with its number. The result joins that step's metrics."""
 
 
 class _Stop(enum.IntEnum):
@@ -43,7 +39,9 @@ class Run:
     Every rank takes every branch here alike, since each depends on values that all ranks share.
     """
 
-    def __init__(self, mesh: Mesh, state: State, options: Options) -> None:
+    def __init__(
+        self, mesh: Mesh, state: State, options: Options, probes: Sequence[Probe] = ()
+    ) -> None:
         self._mesh = mesh
         self._state = state
         self._options = options
@@ -52,35 +50,20 @@ class Run:
         self._metrics: Metrics | None = None
         self._lock: IO[str] | None = None
         self._resumed_at = 0
-        self._saved_step: int | None = None
+        self._checkpoints = Checkpoints(mesh, state, options)
+        self._probes = probes
         self._stop = _Stop.NONE
         self._started = self._step_started = time.perf_counter()
 
     def __enter__(self) -> Self:
-        mesh, state, options = self._mesh, self._state, self._options
+        mesh, state = self._mesh, self._state
         with mesh.together():
             if mesh.rank == 0:
-                with _writing_to(self._folder):
+                with writing_to(self._folder):
                     (self._folder / "checkpoints").mkdir(parents=True, exist_ok=True)
                     self._lock = lock_run(self._folder)
-        with mesh.together():
-            checkpoint, damaged = open_newest(self._folder)
-            for error in damaged:
-                mesh.print(f"warning: {error.message}; passing over it")
-            if checkpoint:
-                notes = state.restore(checkpoint, allow_data_change=options.allow_data_change)
-                mesh.print("\n  ".join([f"Resuming from {checkpoint.path}", *notes]))
-                self._resumed_at = self._saved_step = state.step
-            initial = InitialWeights(options.program, state.settings)
-            state.model.initialise(initial, resuming=checkpoint is not None)
-        newest = mesh.max(state.step)
-        with mesh.together():
-            if state.step != newest:
-                raise UsageError(
-                    f"rank {mesh.rank} cannot see the checkpoint of step {newest}",
-                    at=str(self._folder),
-                    help="pass --run-dir with a folder that all machines share",
-                )
+        self._checkpoints.start()
+        self._resumed_at = state.step
         with mesh.together():
             if mesh.rank == 0:
                 self._prepare_folder()
@@ -91,7 +74,7 @@ class Run:
             self._metrics.close()
         # All ranks raise these two at once, between steps and with the weights intact.
         if kind is None or (kind in (UsageError, SystemExit) and self._state.step > 0):
-            self._save()
+            self._checkpoints.save()
         if kind is None and self._metrics:
             print(self._closing_words(self._metrics), flush=True)
         self._state.model.close()
@@ -121,6 +104,7 @@ class Run:
         state.step += 1
         state.tokens += batch.tokens
         state.loader.advance()
+        probed = {key: value for probe in self._probes for key, value in probe(state.step).items()}
         if self._metrics:
             line = {
                 "step": state.step,
@@ -132,12 +116,11 @@ class Run:
                 "step_seconds": seconds,
                 "tokens_per_second": batch.tokens / seconds,
                 **scale,
+                **probed,
             }
             self._metrics.write(line | {"skipped": True} if skipped else line)
 
-        every = state.settings["checkpoint"]["every"]
-        if every and state.step % every == 0:
-            self._save()
+        self._checkpoints.after_step(probed.get("eval_loss"))
         self._stop = _Stop(self._mesh.max(self._reason_to_stop()))
 
     def _on_nonfinite(self, problem: str) -> None:
@@ -159,17 +142,9 @@ class Run:
                 return _Stop.TIME
         return _Stop.NONE
 
-    def _save(self) -> None:
-        state = self._state
-        if self._saved_step != state.step:
-            keep = state.settings["checkpoint"]["keep"]
-            write_checkpoint(self._mesh, self._folder, state.pieces(), state.record(), keep=keep)
-            self._saved_step = state.step
-
     def _prepare_folder(self) -> None:
         folder, step = self._folder, self._state.step
-        with _writing_to(folder):
-            tidy_checkpoints(folder, step)
+        with writing_to(folder):
             self._remove_old_stop_file()
             _mirror(self._options.program / "model", folder / "model")
             self._metrics = Metrics(folder / "metrics.jsonl", step, self._steps)
@@ -177,11 +152,10 @@ class Run:
     def _remove_old_stop_file(self) -> None:
         """A STOP file from before the checkpoint has done its work; a newer one still counts."""
         stop = self._folder / "STOP"
-        if self._saved_step is not None and stop.exists():
-            record = list_checkpoints(self._folder)[self._saved_step] / RECORD
-            if stop.stat().st_mtime <= record.stat().st_mtime:
-                stop.unlink()
-                print(f"Removed {stop}, which stopped the last run.", flush=True)
+        newest = self._checkpoints.newest
+        if newest and stop.exists() and stop.stat().st_mtime <= (newest / RECORD).stat().st_mtime:
+            stop.unlink()
+            print(f"Removed {stop}, which stopped the last run.", flush=True)
 
     def _closing_words(self, metrics: Metrics) -> str:
         step = self._state.step
@@ -203,21 +177,9 @@ class Run:
         export = ["shardwright", "export", str(self._folder), str(self._folder / "export")]
         return (
             f"{outcome}\n"
-            f"  checkpoint  {list_checkpoints(self._folder)[step]}\n"
+            f"  checkpoint  {self._checkpoints.newest}\n"
             f"  export it   {shlex.join(export)}"
         )
-
-
-@contextmanager
-def _writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(
-            f"cannot write to the run folder: {error.strerror or error}",
-            at=str(error.filename or folder),
-            help="pass --run-dir with a folder that you can write to",
-        ) from None
 
 
 def _mirror(source: Path, destination: Path) -> None:

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from shardwright.backends.runtime import checkpoint
 from shardwright.backends.runtime.boxes import whole_box
-from shardwright.backends.runtime.storage import Piece, write_pieces
+from shardwright.backends.runtime.checkpoint.storage import Piece, write_pieces
 from shardwright.compiler import export as exporting
 from shardwright.compiler.export import export
 from shardwright.ir.diagnostics import UserError

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from shardwright.backends.runtime.data import Loader, count_steps, permute
+from shardwright.backends.runtime.data.tokens import Corpus
 from shardwright.backends.runtime.mesh import Axis
-from shardwright.backends.runtime.tokens import Corpus
 from shardwright.compiler import text
 from shardwright.compiler.config.schema import Config, DataConfig, TrainConfig
 from shardwright.compiler.data import prepare_data

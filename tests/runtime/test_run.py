@@ -171,7 +171,7 @@ def test_a_non_finite_step_is_skipped_or_stops_the_run(tmp_path):
 
 def test_a_bad_token_that_one_rank_meets_ends_all_ranks(tmp_path):
     def never_scan(train):
-        importlib.import_module("runtime.tokens").SCAN_LIMIT = 0
+        importlib.import_module("runtime.data.tokens").SCAN_LIMIT = 0
         train()
 
     out = toy.write_program(tmp_path, dp=2)

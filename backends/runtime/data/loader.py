@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .mesh import Mesh
-from .seeds import Seeds, derive
+from ..mesh import Mesh
+from ..seeds import Seeds, derive
 from .tokens import Corpus
 
 

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .boxes import whole_box
-from .errors import DiskError, UsageError
-from .mesh import Mesh
-from .stores import Piece
+from ..boxes import whole_box
+from ..errors import DiskError, UsageError
+from ..mesh import Mesh
+from ..stores import Piece
 
 VERSION = 1
 RECORD = "checkpoint.json"

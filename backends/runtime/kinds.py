@@ -1,0 +1,56 @@
+"""The values that a setting takes at launch."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Settings = dict[str, Any]
+
+
+class NeedsCompiling(Exception):
+    """A valid value that this program cannot take. The message says why."""
+
+
+class Kind(NamedTuple):
+    description: str
+    accepts: Callable[[Any], bool]
+    adopt: Callable[[Settings, Any], Any] = lambda settings, value: value
+    """Returns the value to store. May change what depends on it, or raise `NeedsCompiling`."""
+
+
+def whole(least: int) -> Kind:
+    return Kind(f"a whole number from {least}", lambda v: type(v) is int and v >= least)
+
+
+def number(bounds: str, test: Callable[[float], bool]) -> Kind:
+    return Kind(
+        f"a number {bounds}", lambda v: type(v) in (int, float) and math.isfinite(v) and test(v)
+    )
+
+
+def choice(*names: str) -> Kind:
+    return Kind("one of " + ", ".join(names), lambda v: v in names)
+
+
+def optional(kind: Kind) -> Kind:
+    return Kind(
+        f"{kind.description}, or null",
+        lambda v: v is None or kind.accepts(v),
+        lambda settings, v: None if v is None else kind.adopt(settings, v),
+    )
+
+
+def is_list(value: Any, accepts: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list) and all(map(accepts, value))
+
+
+def absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+POSITIVE = number("above 0", lambda v: v > 0)
+NON_NEGATIVE = number("from 0", lambda v: v >= 0)
+BELOW_ONE = number("from 0 and below 1", lambda v: 0 <= v < 1)
+SWITCH = Kind("true or false", lambda v: isinstance(v, bool))
+PATH = Kind("a path", lambda v: isinstance(v, str) and v != "", lambda _, path: absolute(path))

@@ -1,0 +1,67 @@
+"""The optimizer's settings, all of which can be changed at launch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .errors import UsageError
+from .kinds import (
+    BELOW_ONE,
+    NON_NEGATIVE,
+    PATH,
+    POSITIVE,
+    Kind,
+    choice,
+    is_list,
+    number,
+    optional,
+    whole,
+)
+from .modes import USED_ONLY_BY
+from .schedule import DECAYS
+
+
+def _is_group(group: Any) -> bool:
+    fields = {"match": PATH, "lr_scale": NON_NEGATIVE, "weight_decay": optional(NON_NEGATIVE)}
+    return (
+        isinstance(group, dict)
+        and "match" in group
+        and all(key in fields and fields[key].accepts(value) for key, value in group.items())
+    )
+
+
+OPTIMIZER_SETTINGS = {
+    "optimizer.name": choice("adamw", "adam", "sgd"),
+    "optimizer.lr": NON_NEGATIVE,
+    "optimizer.betas": Kind(
+        "two numbers from 0 and below 1, such as [0.9,0.95]",
+        lambda v: is_list(v, BELOW_ONE.accepts) and len(v) == 2,
+    ),
+    "optimizer.eps": POSITIVE,
+    "optimizer.momentum": BELOW_ONE,
+    "optimizer.weight_decay": NON_NEGATIVE,
+    "optimizer.schedule": choice(*DECAYS),
+    "optimizer.warmup_steps": whole(0),
+    "optimizer.warmup_ratio": optional(number("from 0 to 1", lambda v: 0 <= v <= 1)),
+    "optimizer.decay_steps": optional(whole(1)),
+    "optimizer.min_lr": NON_NEGATIVE,
+    "optimizer.groups": Kind(
+        "a list such as [{match:*.embed*,lr_scale:0.1,weight_decay:0}]",
+        lambda v: is_list(v, _is_group),
+    ),
+}
+
+
+def check_optimizer(options: Mapping[str, Any], compiled: Mapping[str, Any]) -> None:
+    for name, (other, users) in USED_ONLY_BY.items():
+        if options[name] and options[name] != compiled[name] and options[other] not in users:
+            raise UsageError(
+                f"`optimizer.{name}` has no effect with optimizer.{other}={options[other]}",
+                at="the command line",
+                help=f"leave it out, or set optimizer.{other} to " + " or ".join(users),
+            )
+    if options["min_lr"] > options["lr"]:
+        raise UsageError(
+            f"`optimizer.min_lr` ({options['min_lr']}) is above `optimizer.lr` ({options['lr']})",
+            at="the command line",
+            help="lower optimizer.min_lr",
+        )
