@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 PACKAGES := compiler ir passes backends conf
 MEMORY_BENCHES := bench-plan bench-nvme bench-context
 
-.PHONY: demo test lint bench $(MEMORY_BENCHES) bench-convergence families test-cuda-dry test-pretrained
+.PHONY: demo test lint bench $(MEMORY_BENCHES) bench-convergence families test-acceptance test-cuda-dry test-pretrained
 
 demo: $(VENV)/.installed
 	$(BIN)/compile conf=demo out=build/demo
@@ -42,6 +42,9 @@ families: $(VENV)/.installed-dev
 
 test-pretrained: $(VENV)/.installed-dev
 	HF_HUB_OFFLINE=0 $(BIN)/pytest tests/pretrained $(ARGS)
+
+test-acceptance: $(VENV)/.installed-dev $(PEERS_VENV)/.installed-peers
+	PEERS_PYTHON=$(abspath $(PEERS_VENV))/bin/python $(BIN)/pytest tests/acceptance $(ARGS)
 
 test-cuda-dry: $(CUDA_VENV)/.installed-cuda
 	$(CUDA_VENV)/bin/python -m pytest tests/cuda_dry $(ARGS)

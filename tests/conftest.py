@@ -13,8 +13,8 @@ os.environ.update(
 )
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
-# These need a CUDA build of torch or a download, and have make targets of their own.
-collect_ignore = ["cuda_dry", "pretrained"]
+# These need minutes, other programs, a CUDA build of torch or a download. Each has a make target.
+collect_ignore = ["acceptance", "cuda_dry", "pretrained"]
 
 # No test cuts the power, and each compilation would wait for the disk once for every file.
 os.fsync = os.fstat
