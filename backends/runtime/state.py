@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .checkpoint import CheckpointReader
@@ -28,6 +28,8 @@ class State:
     """The last finished step."""
     tokens: int = 0
     """Target tokens in all finished steps."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """JSON that a checkpoint stores and restores. It must be the same on every rank."""
 
     def pieces(self) -> Iterator[Piece]:
         """This rank's parts of the weights and of the optimizer's moments."""
@@ -48,6 +50,7 @@ class State:
             "data": {"position": self.loader.position, "corpus": self.loader.corpus.fingerprint()},
             "weights": {n: {"aliases": e["aliases"]} for n, e in entries.items() if is_saved(e)},
             "settings": flatten(self.settings),
+            "extra": self.extra,
         }
 
     def restore(self, checkpoint: CheckpointReader, *, allow_data_change: bool) -> list[str]:
@@ -92,7 +95,7 @@ class State:
         if self.optimizer.loss_scale and record.get("loss_scale") and same_start:
             self.optimizer.loss_scale.restore(record["loss_scale"])
         self.step = self.optimizer.steps = record["step"]
-        self.tokens = record["tokens"]
+        self.tokens, self.extra = record["tokens"], record.get("extra", {})
         checkpoint.read_into(piece for piece in self.pieces() if piece.name in checkpoint.tensors)
         return notes
 

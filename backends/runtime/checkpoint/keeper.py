@@ -7,7 +7,13 @@ from ..initial import InitialWeights
 from ..launch import Options
 from ..mesh import Mesh
 from ..state import State
-from .folders import list_checkpoints, open_newest, tidy_checkpoints, write_checkpoint
+from .folders import (
+    CheckpointReader,
+    list_checkpoints,
+    open_newest,
+    tidy_checkpoints,
+    write_checkpoint,
+)
 
 
 class Checkpoints:
@@ -57,6 +63,25 @@ class Checkpoints:
             keep = state.settings["checkpoint"]["keep"]
             write_checkpoint(self._mesh, self._folder, state.pieces(), state.record(), keep=keep)
             self._saved_step = state.step
+
+    def roll_back(self, to: int) -> int | None:
+        """Restore the newest whole checkpoint at or before step `to`, and return its step."""
+        mesh, state = self._mesh, self._state
+        saved = [path for step, path in list_checkpoints(self._folder).items() if step <= to]
+        if not saved:
+            return None
+        with mesh.together():
+            state.restore(CheckpointReader(saved[-1]), allow_data_change=True)
+            for bucket in state.model.buckets:
+                bucket.round_masters()
+        with mesh.together():
+            if mesh.rank == 0:
+                tidy_checkpoints(self._folder, state.step)
+        self._saved_step = state.step
+        return state.step
+
+    def close(self) -> None:
+        """Wait for a background save. It does not communicate, so it is safe on every way out."""
 
     @property
     def newest(self) -> Path | None:
