@@ -22,6 +22,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
 from shardwright.backends.runtime.data import open_corpus
+from shardwright.backends.runtime.data.tokens import Corpus
 from shardwright.backends.runtime.schedule import learning_rate
 from shardwright.compiler import compile_program
 from shardwright.ir.strategy import DTYPES, Precision
@@ -84,6 +85,7 @@ def train_plainly(model: nn.Module, out: Path, precision: Precision) -> Tensor:
     settings = json.loads((out / "settings.json").read_text())
     train, options = settings["train"], settings["optimizer"]
     corpus, size = open_corpus(out, settings, VOCABULARY), train["global_batch"]
+    assert isinstance(corpus, Corpus)
     model = copy.deepcopy(model).train()
     optimizer = torch.optim.AdamW(
         model.parameters(), betas=options["betas"], eps=options["eps"], weight_decay=0, fused=True

@@ -1,25 +1,77 @@
 """The data settings that can be changed at launch."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from ..kinds import PATH, SWITCH, Kind, NeedsCompiling, Settings, absolute, is_list
-from .tokens import is_token_file
+from ..kinds import (
+    PATH,
+    POSITIVE,
+    SWITCH,
+    Kind,
+    NeedsCompiling,
+    Settings,
+    absolute,
+    is_list,
+    optional,
+    whole,
+)
+from .formats import find_files, is_token_file
+
+
+def _absolute(value: str | list[str]) -> str | list[str]:
+    return absolute(value) if isinstance(value, str) else [absolute(path) for path in value]
+
+
+def _token_files(value: str | Sequence[str]) -> list[list[str]]:
+    """The files of each item."""
+    groups = [find_files(absolute(name)) for name in ([value] if isinstance(value, str) else value)]
+    if not all(is_token_file(path) for group in groups for path in group):
+        raise NeedsCompiling("text is tokenised by the compiler")
+    return [list(map(str, group)) for group in groups]
 
 
 def _adopt_files(settings: Settings, value: Any) -> Any:
-    paths = [absolute(path) for path in ([value] if isinstance(value, str) else value)]
-    if not all(is_token_file(Path(path)) for path in paths):
-        raise NeedsCompiling("text is tokenised by the compiler")
-    settings["data"]["prepared"]["files"] = paths
-    return paths[0] if isinstance(value, str) else paths
+    if settings["data"]["dataset"]:
+        raise NeedsCompiling("this program reads data.dataset")
+    groups, prepared = _token_files(value), settings["data"]["prepared"]
+    prepared["files"] = [name for group in groups for name in group]
+    prepared["groups"] = list(map(len, groups))
+    return _absolute(value)
 
+
+def _adopt_held_out(settings: Settings, value: Any) -> Any:
+    names = [name for group in _token_files(value) for name in group]
+    settings["data"]["prepared"]["held_out"] = names
+    return _absolute(value)
+
+
+def _adopt_arguments(settings: Settings, arguments: dict[str, Any]) -> dict[str, Any]:
+    compiled = settings["data"]["dataset"]
+    if not compiled or arguments.get("_target_", compiled["_target_"]) != compiled["_target_"]:
+        raise NeedsCompiling("the compiler copies a dataset's code into the program")
+    return compiled | arguments
+
+
+def _adopt_end_of_text(settings: Settings, token: int) -> int:
+    if not settings["data"]["mask_documents"]:
+        raise NeedsCompiling("data.end_of_text is used only with data.mask_documents=true")
+    return token
+
+
+_FILES = Kind(
+    "a token file, or a list of them",
+    lambda v: PATH.accepts(v) or (v != [] and is_list(v, PATH.accepts)),
+)
 
 DATA_SETTINGS = {
-    "data.path": Kind(
-        "a token file, or a list of them",
-        lambda v: PATH.accepts(v) or (v != [] and is_list(v, PATH.accepts)),
-        _adopt_files,
+    "data.path": _FILES._replace(adopt=_adopt_files),
+    "data.weights": optional(
+        Kind("a list of numbers above 0", lambda v: is_list(v, POSITIVE.accepts))
+    ),
+    "data.dataset": optional(
+        Kind("arguments such as {path:FILE}", lambda v: isinstance(v, dict), _adopt_arguments)
     ),
     "data.shuffle": SWITCH,
+    "data.end_of_text": optional(whole(0)._replace(adopt=_adopt_end_of_text)),
+    "eval.path": optional(_FILES._replace(adopt=_adopt_held_out)),
 }

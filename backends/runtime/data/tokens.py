@@ -3,81 +3,149 @@
 import bisect
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import UsageError
+from .formats import DTYPES, TokenFile, is_token_file, open_tokens, unsupported_format
+from .mapping import excerpts
+from .source import IGNORED, Example, Source
 
-DTYPES: dict[str, np.dtype] = {".bin": np.dtype("<u2"), ".u32": np.dtype("<u4")}
-"""Token files have no header: the suffix gives their type."""
-
-SCAN_LIMIT = 2**28
-"""Up to this many tokens are checked ahead of training; more are checked as they are read."""
-
-_OTHER_FORMATS = [
-    # name, suffixes, first bytes
-    ("an llm.c token file", (), tuple(n.to_bytes(4, "little") for n in (20240520, 20240801))),
-    ("a Megatron index", (".idx",), (b"MMIDIDX\0", b"TNTIDX\0\0")),
-    ("a NumPy array", (".npy", ".npz"), (b"\x93NUMPY",)),
-    ("a Parquet file", (".parquet",), (b"PAR1\x15",)),
-    ("an Arrow file", (".arrow",), (b"ARROW1\0\0",)),
-    ("JSON or JSON Lines", (".jsonl", ".ndjson", ".json"), ()),
-    ("a table", (".csv", ".tsv"), ()),
-    ("a PDF document", (".pdf",), (b"%PDF-1", b"%PDF-2")),
-    ("compressed with gzip", (".gz",), (b"\x1f\x8b\x08",)),
-    ("compressed", (".zst", ".xz", ".bz2"), (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\0")),
-    ("a zip archive or a saved tensor", (".zip", ".pt"), (b"PK\x03\x04",)),
+__all__ = [
+    "DTYPES",
+    "SCAN_LIMIT",
+    "Corpus",
+    "beyond_vocabulary",
+    "is_token_file",
+    "too_little_data",
+    "unsupported_format",
 ]
 
+SCAN_LIMIT = 2**20
+"""Up to this many tokens are checked at launch; more are checked as they are read."""
 
-class Corpus:
-    """The tokens of some files, end to end, cut into samples that overlap by one token."""
 
-    def __init__(self, paths: Sequence[Path], *, vocab: int, seq_len: int) -> None:
+class Span(NamedTuple):
+    """Some consecutive tokens of a file."""
+
+    file: TokenFile
+    start: int
+    stop: int
+
+
+class Corpus(Source):
+    """The tokens of some files, end to end, cut into samples that overlap by one token.
+
+    With `documents`, samples say where those begin: by a file's index, or else by `end_of_text`.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        *,
+        vocab: int,
+        seq_len: int,
+        documents: bool = False,
+        end_of_text: int | None = None,
+    ) -> None:
         self.paths = list(paths)
         self.vocab = vocab
         self.seq_len = seq_len
-        self._files = [_map_tokens(path) for path in paths]
-        self._starts = list(itertools.accumulate(map(len, self._files), initial=0))
+        self.files = [open_tokens(path) for path in paths]
+        self._documents, self._end_of_text = documents, end_of_text
+        self._fingerprint: str | None = None
+        self._starts = list(itertools.accumulate((len(f.tokens) for f in self.files), initial=0))
         self.tokens = self._starts[-1]
-        self.samples = (self.tokens - 1) // seq_len
-        if self.samples == 0:
-            raise too_little_data(self.tokens, seq_len, ", ".join(map(str, paths)))
+        self.masked = any(file.mask for file in self.files)
+        bare = next((file.path for file in self.files if not file.index), None)
+        if documents and end_of_text is None and bare:
+            raise UsageError(
+                f"data.mask_documents cannot tell where the documents of `{bare.name}` end",
+                at=str(bare),
+                help="set data.end_of_text to the token between them, such as 50256 for GPT-2",
+            )
+        self.samples = self._count_samples()
         self.scanned = self.tokens <= SCAN_LIMIT
         if self.scanned:
-            for file in range(len(self._files)):
-                self._read_checked(file, 0, self.tokens)
+            self.scan(self.tokens)
+
+    def scan(self, limit: int) -> None:
+        """Check the first `limit` tokens against the vocabulary."""
+        for span in self._stream(0, min(limit, self.tokens)):
+            self._checked(span)
 
     def sample(self, index: int) -> np.ndarray:
-        """`seq_len + 1` tokens: the inputs and, shifted by one, their targets."""
-        start = index * self.seq_len
-        return self.read(start, start + self.seq_len + 1)
+        """Up to `seq_len + 1` tokens: the inputs and, shifted by one, their targets."""
+        return self._join(self._spans(index))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        parts = []
-        while start < stop:
-            file = bisect.bisect_right(self._starts, start) - 1
-            first = self._starts[file]
-            parts.append(self._read_checked(file, start - first, stop - first))
-            start += len(parts[-1])
-        return np.concatenate(parts, dtype=np.int64)
+        return self._join(list(self._stream(start, stop)))
+
+    def example(self, index: int) -> Example:
+        spans = self._spans(index)
+        tokens = self._join(spans)
+        targets, begins = tokens[1:], np.zeros(len(tokens), bool)
+        if self.masked:
+            counts = np.concatenate([self._counts(span) for span in spans])
+            targets = np.where(counts[1:], targets, IGNORED)
+        if self._documents:
+            begins = np.concatenate([self._begins(span) for span in spans])
+        return Example(tokens[:-1], targets, begins[:-1])
 
     def fingerprint(self) -> str:
         """Tells corpora apart by their length and 64 excerpts of each file, wherever they lie."""
-        digest = hashlib.sha256()
-        for tokens in self._files:
-            for excerpt in range(64):
-                start = len(tokens) * excerpt // 64
-                digest.update(tokens[start : start + 4096].astype("<u4").tobytes())
-        return f"{self.tokens}-{digest.hexdigest()[:16]}"
+        if self._fingerprint is None:
+            digest = hashlib.sha256()
+            for file in self.files:
+                digest.update(excerpts(file.tokens, 64, 4096))
+                if file.mask:
+                    digest.update(b"%d" % file.mask.counted + excerpts(file.mask.bits, 64, 512))
+            self._fingerprint = f"{self.tokens}-{digest.hexdigest()[:16]}"
+        return self._fingerprint
 
-    def _read_checked(self, file: int, start: int, stop: int) -> np.ndarray:
-        tokens = self._files[file][start:stop]
-        if tokens.max() >= self.vocab:
-            raise beyond_vocabulary(tokens, start, self.vocab, str(self.paths[file]))
+    def _count_samples(self) -> int:
+        if self.tokens <= self.seq_len:
+            raise too_little_data(self.tokens, self.seq_len, ", ".join(map(str, self.paths)))
+        return (self.tokens - 1) // self.seq_len
+
+    def _spans(self, index: int) -> list[Span]:
+        start = index * self.seq_len
+        return list(self._stream(start, start + self.seq_len + 1))
+
+    def _stream(self, start: int, stop: int) -> Iterator[Span]:
+        while start < stop:
+            number = bisect.bisect_right(self._starts, start) - 1
+            first, end = self._starts[number], min(stop, self._starts[number + 1])
+            yield Span(self.files[number], start - first, end - first)
+            start = end
+
+    def _join(self, spans: list[Span]) -> np.ndarray:
+        return np.concatenate([self._checked(span) for span in spans], dtype=np.int64)
+
+    def _checked(self, span: Span) -> np.ndarray:
+        tokens = span.file.tokens[span.start : span.stop]
+        if int(tokens.max()) >= self.vocab or (tokens.dtype.kind == "i" and tokens.min() < 0):
+            raise beyond_vocabulary(tokens, span.start, self.vocab, str(span.file.path))
         return tokens
+
+    def _counts(self, span: Span) -> np.ndarray:
+        file, start, stop = span
+        return file.mask.counts(start, stop) if file.mask else np.ones(stop - start, bool)
+
+    def _begins(self, span: Span) -> np.ndarray:
+        file, start, stop = span
+        begins = np.zeros(stop - start, bool)
+        if file.index:
+            begins[file.index.beginnings(start, stop) - start] = True
+        elif file.separator_leads:
+            begins[:] = file.tokens[start:stop] == self._end_of_text
+        else:
+            begins[1:] = file.tokens[start : stop - 1] == self._end_of_text
+        begins[0] = True  # A span begins a sample, a file or a document.
+        return begins
 
 
 def too_little_data(tokens: int, seq_len: int, at: str) -> UsageError:
@@ -91,65 +159,9 @@ def too_little_data(tokens: int, seq_len: int, at: str) -> UsageError:
 
 def beyond_vocabulary(tokens: np.ndarray, start: int, vocab: int, at: str) -> UsageError:
     """The error for the first bad one of `tokens`, which begin at position `start` of a file."""
-    index = int(np.argmax(tokens >= vocab))
+    index = int(np.argmax((tokens >= vocab) | (tokens < 0)))
     return UsageError(
         f"token {tokens[index]} at position {start + index} is beyond the vocabulary of {vocab}",
         at=at,
         help="tokenise the data with the model's own tokenizer, or enlarge the model's vocabulary",
     )
-
-
-def is_token_file(path: Path) -> bool:
-    """Whether `path` holds tokens rather than text. Refuses what is missing, empty or neither."""
-    for index in (path.with_name(path.name + ".idx"), path.with_name(path.stem + ".idx")):
-        if index.is_file() and (path.suffix in DTYPES or not path.exists()):
-            raise unsupported_format(path, f"part of a Megatron pair with `{index.name}`")
-    try:
-        with path.open("rb") as file:
-            head = file.read(8)
-    except OSError as error:
-        raise UsageError(
-            f"cannot read the data: {error.strerror}",
-            at=str(path),
-            help="set data.path to a file, or to a list of files",
-        ) from None
-    if not head:
-        raise UsageError("the data file is empty", at=str(path), help="check what wrote it")
-    for name, suffixes, magics in _OTHER_FORMATS:
-        if path.suffix.lower() in suffixes or head.startswith(magics):
-            raise unsupported_format(path, name)
-    return path.suffix in DTYPES
-
-
-def unsupported_format(path: Path, name: str) -> UsageError:
-    return UsageError(
-        f"`{path.name}` is {name}, which is not supported",
-        at=str(path),
-        help="give plain text, or uint16 tokens in a .bin file with no header and no index",
-    )
-
-
-def _map_tokens(path: Path) -> np.ndarray:
-    if not is_token_file(path):
-        raise UsageError(
-            f"`{path.name}` is not a token file",
-            at=str(path),
-            help="text is tokenised when the program is compiled; give it as data.path there",
-        )
-    dtype, size = DTYPES[path.suffix], path.stat().st_size
-    if size % dtype.itemsize:
-        raise UsageError(
-            f"the file has {size:,} bytes, which is no whole number of {dtype.name} tokens",
-            at=str(path),
-            help="it was cut short or holds something else; write it again",
-        )
-    tokens = np.memmap(path, dtype=dtype, mode="r")
-    # Wider integers, read in halves, have a tiny number in every other place.
-    low, high = tokens[0:4096:2], tokens[1:4096:2]
-    if len(np.unique(low)) > 16 and high.max() < 4:
-        raise UsageError(
-            f"the file seems to hold integers wider than {dtype.name}",
-            at=str(path),
-            help="write uint16 tokens to a .bin file, or uint32 tokens to a .u32 file",
-        )
-    return tokens

@@ -1,0 +1,147 @@
+"""The user's own map-style torch Dataset, one item to a sample."""
+
+import hashlib
+import pkgutil
+import random
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import UsageError
+from ..seeds import derive
+from .source import IGNORED, Example, Source
+from .tokens import beyond_vocabulary
+
+FOLDER = "dataset"
+"""Where a program keeps its copy of the user's modules."""
+_KEY = "data.dataset"
+_ITEMS = "return tokens, a pair (inputs, targets), or a mapping with `input_ids` and maybe `labels`"
+
+
+class UserDataset(Source):
+    scanned, masked = False, True
+
+    def __init__(self, program: Path, data: Mapping[str, Any], *, vocab: int, seq_len: int) -> None:
+        self.vocab, self.seq_len = vocab, seq_len
+        self._data, self._folder = data, program / FOLDER
+        self.name = data["dataset"]["_target_"]
+        if data["mask_documents"] and data["end_of_text"] is None:
+            raise UsageError(
+                f"data.mask_documents cannot tell where the documents of `{self.name}` end",
+                at=_KEY,
+                help="set data.end_of_text to the token between them",
+            )
+        if str(self._folder) not in sys.path:
+            sys.path.insert(0, str(self._folder))
+        with self._running(f"cannot construct `{self.name}`", "construction"):
+            self._items = _construct(data["dataset"])
+            is_indexed = hasattr(self._items, "__len__") and hasattr(self._items, "__getitem__")
+            is_indexed &= not isinstance(self._items, torch.utils.data.IterableDataset)
+            self.samples = len(self._items) if is_indexed else 0
+        if not self.samples:
+            raise UsageError(
+                f"`{self.name}` " + ("is empty" if is_indexed else "cannot be read by index"),
+                at=_KEY,
+                note="every layout, and a resumed run, finds its samples by their numbers",
+                help="give it `__len__` and `__getitem__`, and at least one item",
+            )
+        digest = hashlib.sha256()
+        for index in sorted({self.samples * part // 8 for part in range(8)}):
+            digest.update(self.example(index).fields(seq_len, False).tobytes())
+        self._fingerprint = f"dataset-{self.samples}-{digest.hexdigest()[:16]}"
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def example(self, index: int) -> Example:
+        return self.visit(index, ())
+
+    def visit(self, index: int, occasion: tuple[int | str, ...]) -> Example:
+        place = f"item {index} of `{self.name}`"
+        with self._running(f"cannot read {place}", *occasion, index):
+            item = self._items[index]
+        try:
+            ids, targets = _inputs_and_targets(item)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"cannot use {place}: {error}", at=_KEY, help=_ITEMS) from None
+        if len(ids) > self.seq_len and self._data["overlong"] != "truncate":
+            raise UsageError(
+                f"{place} has {len(ids):,} targets, but train.seq_len is {self.seq_len:,}",
+                at=_KEY,
+                help="set data.overlong=truncate, or return shorter items",
+            )
+        ids, targets = ids[: self.seq_len], targets[: self.seq_len]
+        for tokens in (ids, np.where(targets == IGNORED, 0, targets)):
+            if ((tokens < 0) | (tokens >= self.vocab)).any():
+                raise beyond_vocabulary(tokens, 0, self.vocab, place)
+        return Example(ids, targets, np.roll(ids == self._data["end_of_text"], 1))
+
+    @contextmanager
+    def _running(self, failure: str, *key: int | str) -> Iterator[None]:
+        """The user's code draws the same random numbers on every rank, and disturbs no others."""
+        seed, states = derive("dataset", *key), (random.getstate(), np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                yield
+        except Exception as error:  # Whatever it raises, the other ranks must hear of it.
+            frames = traceback.extract_tb(error.__traceback__)
+            theirs = [f for f in frames if Path(f.filename).is_relative_to(self._folder)]
+            raise UsageError(
+                f"{failure}: {type(error).__name__}: {error}",
+                at=f"{theirs[-1].filename}:{theirs[-1].lineno}" if theirs else _KEY,
+                note="it runs from a copy of its Python files; give it other files as arguments"
+                if isinstance(error, FileNotFoundError)
+                else None,
+            ) from error
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def _construct(value: Any) -> Any:
+    """A mapping with `_target_` is a call, with `_args_` and its other keys as the arguments."""
+    if isinstance(value, list):
+        return [_construct(each) for each in value]
+    if not isinstance(value, Mapping):
+        return value
+    arguments = {key: _construct(each) for key, each in value.items()}
+    if "_target_" not in arguments:
+        return arguments
+    target = pkgutil.resolve_name(arguments.pop("_target_"))
+    return target(*arguments.pop("_args_", ()), **arguments)
+
+
+def _inputs_and_targets(item: Any) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(item, tuple | list) and len(item) == 1 and np.ndim(item[0]):
+        item = item[0]  # as TensorDataset gives it
+    if isinstance(item, tuple | list) and len(item) == 2 and np.ndim(item[0]):
+        return _rows(*item)
+    if not isinstance(item, Mapping):
+        item = {"input_ids": item}
+    if "input_ids" not in item:
+        raise ValueError("it has no `input_ids`")
+    # As in transformers, labels line up with the ids, and the attention mask marks padding.
+    ids, labels = _rows(item["input_ids"], item.get("labels", item["input_ids"]))
+    if "attention_mask" in item:
+        real = _rows(ids, item["attention_mask"])[1] != 0
+        ids, labels = ids[real], labels[real]
+    return ids[:-1], labels[1:]
+
+
+def _rows(first: Any, second: Any) -> tuple[np.ndarray, np.ndarray]:
+    rows = [row.numpy() if torch.is_tensor(row) else np.asarray(row) for row in (first, second)]
+    for row in rows:
+        if row.ndim != 1 or (row.size and row.dtype.kind not in "iub"):
+            raise ValueError(f"it holds {row.dtype.name} of shape {list(row.shape)}, not tokens")
+    if len(rows[0]) != len(rows[1]):
+        raise ValueError(f"its parts have {len(rows[0])} and {len(rows[1])} tokens")
+    return rows[0].astype(np.int64), rows[1].astype(np.int64)
