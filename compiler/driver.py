@@ -11,6 +11,7 @@ from shardwright.backends.pytorch import emit_source
 from shardwright.backends.pytorch.layout import describe_layout
 from shardwright.backends.runtime.errors import UsageError
 from shardwright.backends.runtime.optimizer import parameter_rules
+from shardwright.compiler.budget.heap import needs_tight_heap
 from shardwright.compiler.config import Config, LoadedConfig
 from shardwright.compiler.data import PreparedData, prepare_data
 from shardwright.compiler.imports import check_operators, load_imports
@@ -59,6 +60,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
             config, vocab=vocab, model_tokenizer=model.tokenizer, scratch=Path(scratch)
         )
         layout = describe_layout(lowered.program, vocab, model.entries)
+        layout["tight_heap"] = needs_tight_heap(lowered.strategy, lowered.memory)
         settings = _settings(loaded, lowered.strategy, data)
         _check_optimizer_groups(settings, layout)
         manifest = describe_program(lowered, config)

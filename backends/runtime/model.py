@@ -9,6 +9,7 @@ import torch.distributed as dist
 from .boxes import whole_box
 from .buckets import Bucket
 from .flat import Share
+from .heap import return_freed_tensors
 from .layout import Entry, Layout, is_saved
 from .mesh import Axis, Mesh
 from .stores import Part, Tiers
@@ -21,6 +22,8 @@ class Model:
     """Allocates this rank's tensors. They are zero until initialised or loaded."""
 
     def __init__(self, mesh: Mesh, layout: Layout, offload_path: str | None = None) -> None:
+        if mesh.device.type == "cpu" and layout.get("tight_heap"):
+            return_freed_tensors()
         self._mesh = mesh
         self.entries: dict[str, Entry] = layout["parameters"]
         self.tiers = Tiers(mesh.device, layout["staging"], offload_path)
