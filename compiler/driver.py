@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardwright.backends.runtime.optimizer import parameter_rules
 from shardwright.compiler.budget.heap import needs_tight_heap
 from shardwright.compiler.config import Config, LoadedConfig
 from shardwright.compiler.data import PreparedData, prepare_data
+from shardwright.compiler.evaluation import check_eval_mode
 from shardwright.compiler.imports import check_operators, load_imports
 from shardwright.compiler.lowering import Lowered, lower
 from shardwright.compiler.manifest import describe_program
@@ -21,8 +23,10 @@ from shardwright.compiler.models import Model, load_model
 from shardwright.compiler.output import check_output, write_output
 from shardwright.compiler.plan_text import timelines
 from shardwright.compiler.strategy import effective_config, record_strategy, resolve_strategy
+from shardwright.compiler.strategy.watch import check_watch
 from shardwright.compiler.task import vocabulary, with_loss
 from shardwright.compiler.trace import trace
+from shardwright.compiler.trace.watch import marking_outputs
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.strategy import DTYPES, Strategy
 from shardwright.ir.text import format_ir
@@ -47,7 +51,11 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
         strategy = resolve_strategy(loaded, model.module)
         shape = config.train.micro_batch, config.train.seq_len
         dtype = DTYPES[config.train.precision]
-        traced = trace(model.forward, model.module, shape, model.buffer_values, dtype)
+        trace_model = partial(trace, model.forward, model.module, shape, model.buffer_values, dtype)
+        with marking_outputs(model.module, strategy.watch):
+            traced = trace_model()
+            if strategy.evaluates:
+                check_eval_mode(model.module, traced, trace_model)
         check_operators(traced.block_of(traced.calls[0]).ops(), imports)
         vocab = vocabulary(traced)
         lowered = lower(
@@ -63,6 +71,8 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
         layout["tight_heap"] = needs_tight_heap(lowered.strategy, lowered.memory)
         settings = _settings(loaded, lowered.strategy, data)
         _check_optimizer_groups(settings, layout)
+        if strategy.watch:
+            check_watch(config.debug.watch, model.module, layout["watch"]["modules"])
         manifest = describe_program(lowered, config)
         files: dict[str, str | bytes | Path] = {
             **emit_source(lowered.program, imports.sources),

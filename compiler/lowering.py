@@ -14,6 +14,8 @@ from shardwright.passes.backward import Backward
 from shardwright.passes.base import History, Pass
 from shardwright.passes.canonicalize import Canonicalize
 from shardwright.passes.chunk_loss import ChunkLoss
+from shardwright.passes.debug import CollectProbes, DetectNan, Watch
+from shardwright.passes.evaluate import Evaluate
 from shardwright.passes.fold import Fold
 from shardwright.passes.memory import StagePlan, plan_memory
 from shardwright.passes.offload import OffloadActivations
@@ -61,7 +63,8 @@ def lower(traced: Graph, strategy: Strategy, reconsider: Reconsider | None = Non
     if cuts is None:
         cuts = balanced_cuts(graph, chunks)
     history.run(Pipeline(cuts=cuts, origins=_origins(strategy, "cut")), Backward())
-    strategy = settle_memory(Trials(history["backward"], _after_backward), strategy, reconsider)
+    differentiated: Graph = history.run(Watch()) if strategy.watch else history["backward"]
+    strategy = settle_memory(Trials(differentiated, _after_backward), strategy, reconsider)
     program: Program = history.run(*_after_backward(strategy))
     splits = {**splits_made(graph, "tp"), **strategy.splits} if mesh.size("tp") > 1 else {}
     memory = plan_memory(program, strategy.device, strategy.moments)
@@ -81,6 +84,8 @@ def _after_backward(strategy: Strategy) -> Iterator[Pass[Any, Any]]:
         yield ChunkLoss(positions=strategy.loss_chunk)
     if splits_backward(SCHEDULES[strategy.schedule](strategy.mesh.size("pp"), strategy.chunks, 1)):
         yield SplitBackward(gathers=strategy.sequence)
+    if strategy.detect_nan:
+        yield DetectNan()
     yield Schedule(kind=strategy.schedule, micro_batches=strategy.micro_batches)
     yield Zero(
         stage=strategy.zero,
@@ -93,6 +98,10 @@ def _after_backward(strategy: Strategy) -> Iterator[Pass[Any, Any]]:
     if strategy.offload.activations != "none":
         yield OffloadActivations(tier=strategy.offload.activations)
     yield Overlap(prefetch=strategy.prefetch)
+    if strategy.watch or strategy.detect_nan:
+        yield CollectProbes(watched=strategy.watch, detect_nan=strategy.detect_nan)
+    if strategy.evaluates:
+        yield Evaluate(prefetch=strategy.prefetch)
 
 
 def _origins(strategy: Strategy, statement: str) -> dict[str, Location]:

@@ -9,12 +9,14 @@ from shardwright.ir.graph import Graph
 from shardwright.ir.program import Compute, FlatInstruction
 from shardwright.ir.text import format_record
 from shardwright.passes.memory import StagePlan, Usage
+from shardwright.passes.memory.evaluation import HeldOut
 
 
 def describe_moment(graph: Graph, instruction: FlatInstruction) -> str:
     if isinstance(instruction, Compute) and instruction.call is not None:
         name = graph.calls[instruction.call].name
-        return f"{instruction.phase}({name}, micro_batch={instruction.micro_batch})"
+        phase = "evaluate" if isinstance(instruction, HeldOut) else instruction.phase
+        return f"{phase}({name}, micro_batch={instruction.micro_batch})"
     return format_record(instruction)
 
 

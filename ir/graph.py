@@ -186,6 +186,11 @@ class Graph:
         return self.blocks[call.block]
 
     @property
+    def trains(self) -> bool:
+        """Whether there is any phase but the forward."""
+        return any(len(block.phases) > 1 for block in self.blocks.values())
+
+    @property
     def chunks(self) -> int:
         return self.calls[-1].chunk + 1
 

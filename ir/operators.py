@@ -31,7 +31,10 @@ COLLECTIVES = frozenset({"all_reduce", "all_gather", "reduce_scatter"})
 ACCUMULATES = frozenset({"accumulate", "accumulate_outer", "accumulate_rows"})
 """Each adds to the gradient of the weight that its first argument names, and has no result."""
 
-FREE = frozenset({"copy_to", "retag", "detach"})
+PROBES = frozenset({"add_squares", "check_value", "check_gradient"})
+"""Each reads a tensor for the user, and has no result; see `passes.debug`."""
+
+FREE = frozenset({"copy_to", "retag", "detach", "watch"})
 """Operators that change only what the compiler knows of a tensor."""
 
 CHUNK_TOTALS = frozenset({"join_chunks", "sum_chunks"})
@@ -138,6 +141,11 @@ SIGNATURES: dict[str, Callable[..., Types]] = {
     "take_chunk": _resized,
     "join_chunks": _resized,
     "sum_chunks": lambda x: (TensorType(x.shape, widened(x.dtype)),),
+    # Marks the output of its origin's module or, in a backward, that output's gradient.
+    "watch": _same,
+    "add_squares": lambda x, quantity: (),
+    "check_value": lambda x, site, operator, masked=False: (),
+    "check_gradient": lambda name, site, operator: (),
     "accumulate": lambda name, gradient: (),
     "accumulate_outer": lambda name, a, b: (),
     "accumulate_rows": lambda name, dy, ids, padding_idx, axis=None: (),
@@ -164,7 +172,7 @@ def is_random(op: Op) -> bool:
 
 
 def has_effect(op: Op) -> bool:
-    return op.kind in ACCUMULATES
+    return op.kind in ACCUMULATES or op.kind in PROBES
 
 
 def copies_chunk(op: Op) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from shardwright.ir.graph import Graph, Phase
+from shardwright.ir.graph import Graph, Phase, Region
 from shardwright.ir.strategy import Precision, Tier
 from shardwright.ir.types import TensorType
 
@@ -183,13 +183,32 @@ class SumTied:
 
 
 @dataclass(frozen=True)
+class StopAtNan:
+    """All ranks agree on the first check that has failed in this step, and stop if there is one."""
+
+
+@dataclass(frozen=True)
+class WatchGradients:
+    """Measure the summed gradients of these modules' parameters."""
+
+    modules: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Update:
     """All-reduce the loss and the gradient norm over all ranks, clip, and step the optimizer."""
 
 
+@dataclass(frozen=True)
+class ReturnLoss:
+    """Ends the step of a forward-only program, with this rank's summed loss."""
+
+
 Sum = SumReplicas | SumCopies | SumTied
-Instruction = Run | Sweep | BucketOp | StartExchange | WaitExchange | Sum | Update
-FlatInstruction = Compute | Move | StartExchange | WaitExchange | Sum | Update
+Probe = StopAtNan | WatchGradients
+End = Update | ReturnLoss
+Instruction = Run | Sweep | BucketOp | StartExchange | WaitExchange | Sum | Probe | End
+FlatInstruction = Compute | Move | StartExchange | WaitExchange | Sum | Probe | End
 
 
 @dataclass(frozen=True)
@@ -227,12 +246,20 @@ class Program:
     graph: Graph
     micro_batches: int
     stages: tuple[Stage, ...]
+    evaluation: "Program | None" = None
+    """A forward-only program that runs between steps, on the same buckets."""
+
+    @property
+    def end(self) -> End:
+        """The last instruction of each stage."""
+        return Update() if self.graph.trains else ReturnLoss()
 
 
 def message_types(graph: Graph, phase: Phase, cut: int) -> tuple[TensorType, ...]:
     """The tensors in a message. A cut that no gradient crosses has no backward message."""
     block = graph.block_of(graph.calls[graph.calls_in(cut)[-1]])
-    values = block.forward.outputs if phase == "forward" else block.phases["backward"].inputs
+    backward = block.phases.get("backward", Region())
+    values = block.forward.outputs if phase == "forward" else backward.inputs
     return tuple(value.type for value in values)
 
 

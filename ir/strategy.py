@@ -97,6 +97,11 @@ class Strategy:
     host_budget: int | None = None
     """Bytes on each node of `devices_per_node` ranks."""
     devices_per_node: int = 8
+    evaluates: bool = False
+    """Add a forward-only program, for the loss on held-out data."""
+    watch: tuple[str, ...] = ()
+    """Modules whose norms are logged. The trace must have their outputs marked."""
+    detect_nan: bool = False
     rules: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The sharding rules of the user's own operators."""
     origins: Mapping[tuple[str, str], Location] = field(default_factory=dict, compare=False)

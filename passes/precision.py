@@ -165,7 +165,7 @@ def _carries_fp32(op: Op) -> bool:
     """Whether an operator takes an fp32 operand in place of a 16-bit one."""
     if operators.is_aten(op.kind):
         return op.kind not in autocast.PRODUCTS and "." not in op.kind
-    return op.kind in ("to", "rms_normalize", "rotary", "cross_entropy")
+    return op.kind in ("to", "watch", "rms_normalize", "rotary", "cross_entropy")
 
 
 def _survive_hidden_rows(b: Builder, op: Op) -> Value | None:

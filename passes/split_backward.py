@@ -71,7 +71,8 @@ def _deferred(backward: Region, static: Collection[Value]) -> set[Op]:
     deferred: set[Op] = set()
     results: set[Value] = set()
     for op in filter(tail.__contains__, backward.ops):
-        if operators.has_effect(op) or is_product(op) or not results.isdisjoint(op.operands):
+        accumulates = op.kind in operators.ACCUMULATES
+        if accumulates or is_product(op) or not results.isdisjoint(op.operands):
             deferred.add(op)
             results.update(op.results)
     return deferred

@@ -9,6 +9,7 @@ from importlib.util import resolve_name
 from shardwright.backends.pytorch.blocks import emit_blocks
 from shardwright.backends.pytorch.source import Lines, literal
 from shardwright.backends.pytorch.stages import emit_stages
+from shardwright.backends.pytorch.train import emit_train
 from shardwright.ir.program import Program
 
 _FROM_IMPORT = re.compile(r"^\s*from ([\w.]+) import (?:\(([^)]*)\)|([\w, ]*))", re.MULTILINE)
@@ -16,9 +17,14 @@ _FROM_IMPORT = re.compile(r"^\s*from ([\w.]+) import (?:\(([^)]*)\)|([\w, ]*))",
 
 def emit_source(program: Program, imports: Mapping[str, bytes] = {}) -> dict[str, str | bytes]:
     """Each Python file of the program, by its path. `imports` are the user's, by module name."""
-    train = resources.files(__name__).joinpath("train.py.template").read_text("utf-8")
-    files = {"train.py": train, "blocks.py": emit_blocks(program.graph, bool(imports))}
+    files = {
+        "train.py": emit_train(program),
+        "blocks.py": emit_blocks(program.graph, bool(imports)),
+    }
     stages = emit_stages(program)
+    if evaluation := program.evaluation:
+        stages["evaluation/blocks.py"] = emit_blocks(evaluation.graph, bool(imports))
+        stages |= emit_stages(evaluation)
     runtime = _runtime_used_by([*files.values(), *stages.values()])
     return {**files, **runtime, **stages, **_users_files(imports)}
 

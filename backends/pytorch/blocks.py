@@ -15,6 +15,10 @@ _DOCSTRING = '''"""The model's forward and backward: a function for each phase o
 `w` holds a block's weights on this rank, and a backward adds to their gradients in `dw`.
 Comments quote the lines of the model that the code came from.
 """'''
+_FORWARD_DOCSTRING = '''"""The model in eval mode: no dropout, and nothing saved.
+
+`w` holds a block's weights on this rank. Comments quote the lines of the model.
+"""'''
 _IMPORTS = {
     "torch": "import torch",
     "dist": "import torch.distributed as dist",
@@ -22,8 +26,9 @@ _IMPORTS = {
 }
 _RUNTIME_MODULES = ("attention", "kernels", "losses", "shards")
 _CONTEXT = {"weight": "w", "batch": "batch", "constant": "constants", "scalar": "scalars"}
+_CONTEXT |= {"add_squares": "watch", "check_value": "check", "check_gradient": "check"}
 _LEADING = ("w", "dw")
-_TRAILING = ("batch", "constants", "scalars", "seeds", "device")
+_TRAILING = ("batch", "constants", "scalars", "seeds", "device", "watch", "check")
 _RESERVED = frozenset(
     {*_IMPORTS, *_RUNTIME_MODULES, *_LEADING, *_TRAILING, "aten", "imports", "saved"}
 )
@@ -43,7 +48,7 @@ def context(region: Region) -> tuple[list[str], list[str]]:
 def _needs(op: Op) -> Iterator[str]:
     if op.kind in _CONTEXT:
         yield _CONTEXT[op.kind]
-    if operators.has_effect(op):
+    if op.kind in operators.ACCUMULATES:
         yield "dw"
     if DEVICE in (*op.args, *op.kwargs.values()) or op.kind in operators.CHUNK_TOTALS:
         yield "device"
@@ -58,12 +63,12 @@ def _needs(op: Op) -> Iterator[str]:
 def emit_blocks(graph: Graph, has_imports: bool) -> str:
     out = Lines()
     reserved = _RESERVED | {axis for axis, _ in graph.mesh.axes}
-    if graph.constants.outputs:
+    if graph.constants.outputs and graph.trains:  # An evaluation borrows them.
         _emit_constants(out, graph.constants, reserved)
     for block in graph.blocks.values():
         calls = describe_calls([call.name for call in graph.calls if call.block == block.name])
         _emit_block(out, block, calls, reserved)
-    header = _header(out.code(), has_imports)
+    header = _header(_DOCSTRING if graph.trains else _FORWARD_DOCSTRING, out.code(), has_imports)
     return f"{header}{_name_tilings(out)}{out}"
 
 
@@ -85,14 +90,14 @@ def _name_tilings(out: Lines) -> str:
     return str(definitions)
 
 
-def _header(code: str, has_imports: bool) -> str:
+def _header(docstring: str, code: str, has_imports: bool) -> str:
     used = set(re.findall(r"(?<![\w.])(\w+)\.", code))
     used |= {"torch"} if "aten" in used else set()
     runtime = ", ".join(module for module in _RUNTIME_MODULES if module in used)
     local = ["import imports  # noqa: F401  (it registers the model's own operators)"] * has_imports
     local += [f"from runtime import {runtime}"] if runtime else []
     sections = [
-        _DOCSTRING,
+        docstring,
         "\n".join(statement for name, statement in _IMPORTS.items() if name in used),
         "\n".join(["# isort: split", *local]) if local else "",
         "aten = torch.ops.aten" if "aten" in used else "",

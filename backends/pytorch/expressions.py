@@ -150,6 +150,15 @@ def _accumulate(op: Op, grad: Expr, x: Expr) -> Expr:
     return Expr(f"{grad.text} += {x.text}")
 
 
+def _add_squares(op: Op, x: Expr, quantity: str) -> Expr:
+    options = {"split": True} if op.args[0].type.placements else {}
+    return call(f"watch.{quantity}", op.origin.module, x, **options)
+
+
+def _check(op: Op, x: Expr, site: int, operator: str, **options: Any) -> Expr:
+    return call("check", x, site, **options)
+
+
 def _attention(op: Op, /, *args: Any, scale: Any, **options: Any) -> Expr:
     name = "attention.forward" if op.kind == "attention" else "attention.backward"
     return call(name, *_given(args), scale=scale, **{k: v for k, v in options.items() if v})
@@ -226,6 +235,9 @@ SPELLINGS: dict[str, Spelling] = {
     "native_layer_norm_backward": _layer_norm_backward,
     "lookup": _lookup,
     "mask_padding": _mask_padding,
+    "add_squares": _add_squares,
+    "check_value": _check,
+    "check_gradient": _into_gradient(_check),
     "accumulate": _into_gradient(_accumulate),
     "accumulate_outer": _into_gradient(function("kernels.add_outer")),
     "accumulate_rows": _into_gradient(_kernel("kernels.add_rows")),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shardwright.backends.pytorch.probes import describe_probes
 from shardwright.backends.runtime.layout import VERSION
 from shardwright.ir.extents import staging
 from shardwright.ir.graph import Parameter
@@ -58,6 +59,7 @@ def describe_layout(
             }
             for index, stage in enumerate(program.stages)
         ],
+        **describe_probes(program, starting),
     }
 
 

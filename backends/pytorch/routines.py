@@ -110,12 +110,27 @@ class Routines:
         other = _other(name) if self.stage.bucket(name).beside else ""
         return f"buckets[{index}]{other}.{action}()"
 
+    def step_sweep(self, out: Lines, sweep: Sweep) -> None:
+        """A sweep in the step itself, less the turns at either end that have nothing to do."""
+        moves = [item for item in sweep.body if not isinstance(item, Compute)]
+        busy = [
+            call
+            for call in sweep.calls
+            if any(resolve(self.graph, self.stage, None, move, call) for move in moves)
+        ]
+        if any(self.graph.calls[call].layer for call in busy):
+            spans = [range(busy[0], busy[-1] + sweep.calls.step, sweep.calls.step)]
+        else:
+            spans = [range(call, call + 1) for call in busy]
+        for span in spans:
+            self.sweep(out, Sweep(span, sweep.body), None)
+
     def sweep(self, out: Lines, sweep: Sweep, phase: Phase | None) -> None:
         calls = [self.graph.calls[index] for index in sweep.calls]
         first, step = self.place[calls[0].name], sweep.calls.step
         span = range(first, first + len(calls) * step, step)
         # Layers get a loop even where there is one, so that the code is the same at any depth.
-        is_loop = phase is None or calls[0].layer
+        is_loop = any(call.layer for call in calls)
         lines = [
             line for item in sweep.body for line in self._lines(item, sweep, span, phase, is_loop)
         ]
@@ -187,6 +202,10 @@ class Routines:
         )
         number = ("i" if index == self.place[call.name] else "self.calls[i]") if loop else index
         given = {"batch": "batch", "scalars": f"{own}.scalars", "seeds": f"batch.seeds({number})"}
+        given |= {
+            "watch": f"self.watch.call({number})",
+            "check": f"self.nans.call({number}, batch)",
+        }
         earlier = list(block.phases)[: list(block.phases).index(phase)]
         leading, trailing = blocks.context(block.phases[phase])
         inputs, outputs = self._state(index, phase)

@@ -1,4 +1,4 @@
-"""stages/: a class for each pipeline stage."""
+"""stages/ and evaluation/: a class for each pipeline stage."""
 
 import ast
 import re
@@ -18,14 +18,16 @@ from shardwright.ir.program import Program, Routine
 def emit_stages(program: Program) -> dict[str, str]:
     modules = [f"stage_{index}" for index in range(len(program.stages))]
     package = Lines()
-    package.docstring("What each pipeline stage does in a training step.")
+    trains = program.graph.trains
+    folder, task = ("stages", "in a training step") if trains else ("evaluation", "to evaluate")
+    package.docstring(f"What each pipeline stage does {task}.")
     package.add("", *_import(modules), "")
     package.add(f"STAGES = [{', '.join(f'{module}.Stage' for module in modules)}]")
-    files = {"stages/__init__.py": str(package)}
+    files = {f"{folder}/__init__.py": str(package)}
     bases: dict[tuple[str, ...], _Class] = {}
     for index, module in enumerate(modules):
         own = _class(program, index)
-        files[f"stages/{module}.py"] = _module(program, own, bases.get(own.routines))
+        files[f"{folder}/{module}.py"] = _module(program, own, bases.get(own.routines))
         bases.setdefault(own.routines, own)
     return files
 
@@ -94,13 +96,17 @@ def _module(program: Program, own: _Class, base: _Class | None) -> str:
     _describe(out, program, own.index)
     standard = ["from collections import defaultdict"] * ("defaultdict(" in code)
     standard += ["from functools import cached_property"] * ("constants" in members)
-    local = ["import blocks"] * ("blocks." in code)
+    trains, has_blocks = program.graph.trains, "blocks." in code
+    local = ["import blocks"] * (has_blocks and trains)
+    siblings = ["blocks"] * (has_blocks and not trains) + ([f"stage_{base.index}"] if base else [])
     local += ["from runtime.activations import Activations"] * ("Activations(" in code)
+    local += ["from runtime.nans import NanDetector"] * ("NanDetector(" in code)
+    local += ["from runtime.watch import Watch"] * ("Watch(" in code)
     for section in (
         standard,
         ["import torch"] * bool(shapes),
         ["# isort: split", *local] * bool(local),
-        [f"from . import stage_{base.index}"] if base else [],
+        [f"from . import {', '.join(siblings)}"] if siblings else [],
     ):
         out.add(*([""] * bool(section)), *section)
     if shapes:
@@ -153,6 +159,9 @@ def _init(out: Lines, step: Step, used: set[str]) -> None:
         "buckets": "model.buckets",
         **{field: f"model.bucket({literal(name).text})" for name, field in named.items()},
         "optimizer": "optimizer",
+        "training": "training",
+        "nans": "NanDetector(mesh, model, optimizer)",
+        "watch": "Watch(mesh, model, optimizer)",
         "device": "mesh.device",
         **{axis: f"mesh[{literal(axis).text}]" for axis, _ in step.graph.mesh.axes},
         **{step.link(peer): link(peer) for peer in step.peers},
@@ -160,9 +169,11 @@ def _init(out: Lines, step: Step, used: set[str]) -> None:
     }
     remarks = {
         "buckets": "the parameters of each call, in order",
+        "training": "the stage that trains the same layers",
         "saved": "micro-batch -> call -> what its next phase needs",
     }
-    with out.suite("def __init__(self, mesh, model, optimizer)"):
+    partner = "optimizer" if step.graph.trains else "training"
+    with out.suite(f"def __init__(self, mesh, model, {partner})"):
         for name in filter(used.__contains__, fields):
             out.add(f"self.{name} = {fields[name]}")
             if name in remarks:
@@ -174,5 +185,8 @@ def _constants(out: Lines, program: Program) -> None:
     leading, trailing = blocks.context(program.graph.constants)
     out.add("@cached_property")
     with out.suite("def constants(self)"):
+        if not program.graph.trains:
+            out.add("return self.training.constants")
+            return
         out.comment("Not in __init__: the buffers get their values later.")
         out.add(f"return blocks.constants({', '.join(given[n] for n in (*leading, *trailing))})")

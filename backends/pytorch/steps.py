@@ -12,14 +12,17 @@ from shardwright.ir.program import (
     BucketOp,
     Instruction,
     Program,
+    ReturnLoss,
     Run,
     StartExchange,
+    StopAtNan,
     SumCopies,
     SumReplicas,
     SumTied,
     Sweep,
     Update,
     WaitExchange,
+    WatchGradients,
     message_types,
     scales_loss,
 )
@@ -63,11 +66,12 @@ class Step:
         for is_sweep, group in groupby(self.stage.step, lambda item: isinstance(item, Sweep)):
             if is_sweep:
                 for sweep in (item for item in group if isinstance(item, Sweep)):
-                    routines.sweep(body, sweep, None)
+                    routines.step_sweep(body, sweep)
                 continue
             instructions = list(joined(self.stage, list(group)))
             rolled = roll(list(self._statements(instructions, routines)))
-            for label, items in _sections(rolled) if self.peers else [("", rolled)]:
+            has_sections = self.peers and self.graph.trains
+            for label, items in _sections(rolled) if has_sections else [("", rolled)]:
                 if label:
                     body.add("")
                     body.comment(label)
@@ -77,7 +81,11 @@ class Step:
         cuts = sorted({cut for chunk in self.stage.chunks for cut in (chunk - 1, chunk)})
         mailboxes = [self._mailbox(p, cut) for p in phases for cut in cuts if self._crosses(p, cut)]
         with out.suite("def step(self, batch)"):
-            out.docstring("Train on one batch, and return its loss and gradient norm.")
+            out.docstring(
+                "Train on one batch, and return its loss and gradient norm."
+                if self.graph.trains
+                else "Run one batch forward. The last stage returns its targets' summed loss."
+            )
             add_aliases(out, body)
             for mailbox in mailboxes:
                 out.add(f"{mailbox} = {{}}")
@@ -85,7 +93,7 @@ class Step:
                     out.remark("by micro-batch, from when they are made until they are used")
             if self.has_loss:
                 out.add("loss = 0.0")
-                if scales_loss(self.graph):
+                if self.graph.trains and scales_loss(self.graph):
                     out.add("d_loss = batch.loss_scale * self.optimizer.loss_scale.value")
             out.extend(body)
 
@@ -102,6 +110,8 @@ class Step:
             if isinstance(item, StartExchange):
                 is_awaited = after == WaitExchange(item.peer)
                 yield self._exchange(item, "exchange" if is_awaited else "start")
+            elif isinstance(item, ReturnLoss) and not self.has_loss:
+                continue
             elif not isinstance(item, WaitExchange) or not any(
                 isinstance(other, StartExchange) and other.peer == item.peer
                 for other in (before, after)
@@ -122,6 +132,12 @@ class Step:
                 return Statement(f"self.model.sum_copies({literal(axis).text})")
             case SumTied(bucket):
                 return Statement(f"self.model.sum_tied({routines.bucket(bucket)})")
+            case StopAtNan():
+                return Statement("self.nans.stop_at_first()")
+            case WatchGradients():
+                return Statement("self.watch.finish_step()")
+            case ReturnLoss():
+                return Statement("return loss")
             case Update():
                 loss = "loss * batch.loss_scale" if self.has_loss else "None"
                 return Statement(f"return self.optimizer.step({loss})")

@@ -25,6 +25,7 @@ class Model:
         if mesh.device.type == "cpu" and layout.get("tight_heap"):
             return_freed_tensors()
         self._mesh = mesh
+        self.layout = layout
         self.entries: dict[str, Entry] = layout["parameters"]
         self.tiers = Tiers(mesh.device, layout["staging"], offload_path)
         specs = layout["stages"][mesh["pp"].index]["buckets"]

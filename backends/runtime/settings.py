@@ -13,6 +13,7 @@ from typing import Any
 from .checkpoint.settings import CHECKPOINT_SETTINGS
 from .data.settings import DATA_SETTINGS
 from .errors import UsageError
+from .eval_settings import EVAL_SETTINGS
 from .kinds import (
     PATH,
     POSITIVE,
@@ -44,6 +45,7 @@ LAUNCH_SETTINGS = {
     "train.seed": Kind("a whole number from 0", lambda v: type(v) is int and 0 <= v < 2**63),
     **OPTIMIZER_SETTINGS,
     **DATA_SETTINGS,
+    **EVAL_SETTINGS,
     **CHECKPOINT_SETTINGS,
     **MONITOR_SETTINGS,
 }

@@ -42,7 +42,7 @@ def without_replaced_model(before: Node, after: Node, defaults: Node) -> Node:
 
 def check_consistency(config: Config, tree: Node) -> None:
     """Checks the keys that no statement can set. `compiler/strategy` checks the others."""
-    for check in (_check_model, _check_optimizer, _check_precision, _check_recompute):
+    for check in (_check_model, _check_optimizer, _check_precision, _check_recompute, _check_eval):
         check(_Given(config, tree))
 
 
@@ -118,6 +118,18 @@ def _check_precision(given: _Given) -> None:
         low, start = "train.loss_scale.min", "train.loss_scale.initial"
         message = f"`{low}` ({scale.min:g}) is above `{start}` ({scale.initial:g})"
         raise given.error(message, low, start, help=f"lower `{low}`, or raise `{start}`")
+
+
+def _check_eval(given: _Given) -> None:
+    sources = ("eval.path", "eval.fraction")
+    if all(map(given.changed, sources)):
+        raise given.error("the held-out data is set twice", *sources, help="keep one of them")
+    if given.config.eval.path == []:
+        raise given.error("`eval.path` names no file", "eval.path", help="name one, or set null")
+    for key in ("eval.every", "eval.batches"):
+        if given.changed(key) and not given.config.eval.has_data:
+            help = f"set `{sources[0]}` or `{sources[1]}`, or remove the setting (`~{key}`)"
+            raise given.error(f"`{key}` has no effect without held-out data", key, help=help)
 
 
 def _check_recompute(given: _Given) -> None:

@@ -19,6 +19,7 @@ from shardwright.compiler.strategy.pipeline import resolve_chunks, resolve_cuts
 from shardwright.compiler.strategy.recompute import recompute_settings, resolve_recompute
 from shardwright.compiler.strategy.settings import Settings
 from shardwright.compiler.strategy.tensor import resolve_sequence, resolve_splits
+from shardwright.compiler.strategy.watch import resolve_watch
 from shardwright.compiler.strategy.zero import resolve_zero, sort_shards
 from shardwright.ir.strategy import Strategy
 
@@ -74,5 +75,8 @@ def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
         budget_is_implied=config.memory.budget is None and config.memory.recompute == "auto",
         host_budget=resolve_host_budget(config),
         devices_per_node=config.cluster.devices_per_node,
+        evaluates=config.eval.has_data,
+        watch=resolve_watch(config.debug.watch, tree),
+        detect_nan=config.debug.detect_nan,
         origins={(what, path): at for what in places for path, at in places[what].items()},
     )

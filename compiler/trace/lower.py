@@ -7,10 +7,16 @@ import torch
 from torch import fx, nn
 
 from shardwright.compiler.trace.builder import aten, data_inputs
+from shardwright.compiler.trace.watch import watch
 from shardwright.ir.aten import kind_of, normalize, type_of
 from shardwright.ir.graph import DEVICE, Block, Call, Graph, Op, Parameter, Region, Role, Value
 
-_OWN_KINDS = {aten.to.dtype: "to", aten.view.dtype: "bitcast", aten.detach.default: "detach"}
+_OWN_KINDS = {
+    aten.to.dtype: "to",
+    aten.view.dtype: "bitcast",
+    aten.detach.default: "detach",
+    watch: "watch",
+}
 
 
 def lower(graph: fx.Graph, module: nn.Module) -> Graph:

@@ -175,7 +175,7 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(["rms_normalize", "rms_normalize_backward"], _rms_norm),
     **dict.fromkeys(_LIKE_OPERAND.split(), _pointwise),
     **dict.fromkeys(["matmul", "einsum"], _composite),
-    **dict.fromkeys(["cross_entropy", "shard_cross_entropy"], _loss),
+    **dict.fromkeys(["cross_entropy", "shard_cross_entropy", "add_squares"], _loss),
     **dict.fromkeys(["cross_entropy_backward", "shard_cross_entropy_backward"], _in_place(1)),
     **dict.fromkeys(["accumulate_outer", "outer_sum"], _outer),
     **dict.fromkeys(["accumulate_rows", "lookup_backward"], _rows),

@@ -21,6 +21,9 @@ def format_ir(ir: Graph | Program, *, origins: bool = True) -> str:
     if isinstance(ir, Program):
         sections.append([f"micro_batches {ir.micro_batches}"])
         sections += [_stage(index, stage) for index, stage in enumerate(ir.stages)]
+        if ir.evaluation:
+            nested = format_ir(ir.evaluation, origins=origins).split("\n")
+            sections.append(_braces("evaluation", filter(None, nested)))
     paragraphs = ("".join(f"{line}\n" for line in section) for section in sections)
     return "\n".join(filter(None, paragraphs))
 

@@ -138,7 +138,7 @@ def _verify_chain(graph: Graph) -> None:
 def _verify_bindings(graph: Graph, call: Call) -> None:
     constants = {value.name: value.type for value in graph.constants.outputs}
     for op in graph.block_of(call).ops():
-        if op.kind == "weight" or operators.has_effect(op):
+        if op.kind == "weight" or op.kind in operators.ACCUMULATES:
             name = op.args[0]
             _require(call.weights.get(name) in graph.parameters, call.name, f"{name} is unbound")
             parameter = graph.parameters[call.weights[name]]

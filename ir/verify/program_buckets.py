@@ -9,11 +9,12 @@ from shardwright.ir.program import (
     Bucket,
     BucketOp,
     Compute,
+    End,
     Sum,
     SumCopies,
     SumReplicas,
     SumTied,
-    Update,
+    WatchGradients,
     has_gradients,
 )
 from shardwright.ir.text import format_record
@@ -115,7 +116,7 @@ class _Buckets:
             for index, call in calls.items()
             for phase, region in graph.block_of(call).phases.items()
         }
-        self.owed = self._owed_sums(holders)
+        self.owed = self._owed_sums(holders) if graph.trains else {}
 
     def _accesses(self, call: Call, region: Region) -> tuple[list[BucketState], ...]:
         """The buckets whose weights a phase reads, and those into whose gradients it adds."""
@@ -156,7 +157,7 @@ class _Buckets:
                     self.compute(instruction)
                 elif isinstance(instruction, Sum):
                     self.sum(instruction)
-                elif isinstance(instruction, Update):
+                elif isinstance(instruction, End | WatchGradients):
                     self.update()
         except Fault as fault:
             raise error_at(self.stage.index, instruction, fault) from None

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from shardwright.ir.graph import Graph, Phase
 from shardwright.ir.program import (
     Compute,
+    End,
     Message,
     Program,
     StartExchange,
-    Update,
     WaitExchange,
     message_types,
 )
@@ -58,8 +58,10 @@ def _prerequisites(graph: Graph, calls: list[int]) -> dict[Task, list[Task]]:
     tasks: dict[Task, list[Task]] = {}
     for call in calls:
         tasks["forward", call] = [("forward", call - 1)]
-        tasks["backward", call] = [("forward", call), ("backward", call + 1)]
-        if "weight_grad" in graph.block_of(graph.calls[call]).phases:
+        phases = graph.block_of(graph.calls[call]).phases
+        if "backward" in phases:
+            tasks["backward", call] = [("forward", call), ("backward", call + 1)]
+        if "weight_grad" in phases:
             tasks["weight_grad", call] = [("backward", call)]
     return {task: [other for other in before if other in tasks] for task, before in tasks.items()}
 
@@ -87,7 +89,7 @@ class _Progress:
                     self.start(instruction)
                 elif isinstance(instruction, WaitExchange):
                     self.wait(instruction.peer)
-                elif isinstance(instruction, Update):
+                elif isinstance(instruction, End):
                     self.finish()
         except Fault as fault:
             raise error_at(self.stage.index, instruction, fault) from None

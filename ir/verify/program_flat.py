@@ -9,6 +9,7 @@ from shardwright.ir.diagnostics import VerificationError
 from shardwright.ir.graph import Graph
 from shardwright.ir.program import (
     BucketOp,
+    End,
     FlatInstruction,
     Program,
     Run,
@@ -18,9 +19,9 @@ from shardwright.ir.program import (
     SumReplicas,
     SumTied,
     Sweep,
-    Update,
 )
 from shardwright.ir.text import format_record
+from shardwright.ir.text.vocabulary import record_name
 from shardwright.ir.unroll import unroll
 
 
@@ -49,8 +50,10 @@ def flatten(program: Program) -> list[FlatStage]:
         _check_bucket_order(program, index, calls)
         for record, problem in _dangling(program, stage):
             raise error_at(index, record, problem)
-        if stage.step.count(Update()) != 1 or stage.step[-1] != Update():
-            raise VerificationError(f"stage {index} must have one update, at the end of its step")
+        ends = [instruction for instruction in stage.step if isinstance(instruction, End)]
+        if ends != [program.end] or stage.step[-1] != program.end:
+            name = record_name(type(program.end))
+            raise VerificationError(f"stage {index} must have one {name}, at the end of its step")
         stages.append(FlatStage(index, stage, calls, list(unroll(program, stage))))
     return stages
 
@@ -62,7 +65,7 @@ def _check_layout(program: Program) -> None:
     if len(program.stages) != (pp := graph.mesh.size("pp")):
         raise VerificationError(f"the mesh has pp={pp}, but there are {len(program.stages)} stages")
     for block in graph.blocks.values():
-        if "backward" not in block.phases:
+        if graph.trains and "backward" not in block.phases:
             raise VerificationError(f"block `{block.name}` has no backward phase")
     holders = Counter(chunk for stage in program.stages for chunk in stage.chunks)
     for chunk in range(graph.chunks):

@@ -64,7 +64,8 @@ class BucketState:
         self.gradients, gradient_moves = _gradient_moves(bucket, self.data_parallel)
         self.at_rest = self.weights, self.gradients
         self.unreduced = False
-        self.possible = weight_moves | gradient_moves
+        self.trains = graph.trains
+        self.possible = weight_moves | (gradient_moves if self.trains else {})
         self.moves = {
             action: move
             for action, move in self.possible.items()
@@ -112,6 +113,8 @@ class BucketState:
             raise self._fault("weights", "not released")
 
     def _why_not(self, action: Action) -> str:
+        if not self.trains and action not in WEIGHT_ACTIONS:
+            return "a forward-only program has no gradients"
         if action.endswith("load") and action not in self.possible:
             return "that part of the bucket is not offloaded"
         if not self.data_parallel and action not in self.possible:

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from shardwright.ir.diagnostics import VerificationError
-from shardwright.ir.program import StartExchange, SumTied, Update
+from shardwright.ir.program import End, StartExchange, StopAtNan, SumTied
 from shardwright.ir.text import format_record
 from shardwright.ir.verify.program_flat import FlatStage, error_at
 
-Rendezvous = StartExchange | SumTied | Update
+Rendezvous = StartExchange | SumTied | StopAtNan | End
 
 
 def verify_rendezvous(stages: list[FlatStage]) -> None:
@@ -46,7 +46,7 @@ def _check_tied_sums(queues: list[deque[Rendezvous]]) -> None:
 
 
 def _check_progress(queues: list[deque[Rendezvous]]) -> None:
-    """Run the stages until all stand at the update, which ends every queue, or none can move."""
+    """Run the stages until all stand at the end of their step, or none can move."""
     moved = list(range(len(queues)))
     while moved:
         stage = moved.pop()

@@ -62,6 +62,11 @@ def _pass_through(b: Builder, op: Op, dy: Value) -> Gradients:
     return [dy] * len(op.operands)
 
 
+@formula("watch")
+def _watch(b: Builder, op: Op, dy: Value) -> Gradients:
+    return [b("watch", dy)]
+
+
 @formula("sub")
 def _sub(b: Builder, op: Op, dy: Value) -> Gradients:
     return _of_values(op.args, [lambda: dy, lambda: b("neg", dy)])

@@ -153,6 +153,7 @@ _RULES: dict[str, MakeRule] = {
     **dict.fromkeys(["outer_sum", "accumulate_outer"], spec("... a, ... b -> a b")),
     **dict.fromkeys(["_softmax_backward_data", "_log_softmax_backward_data"], along(2)),
     "accumulate_rows": spec("... _, ... -> "),
+    "add_squares": spec("... -> "),
     "slice_backward": _slice_backward,
     "rms_normalize_backward": spec("... _, ... _, ... _ -> ... _"),
     "cross_entropy": spec("b s _, b s -> , b s _"),

@@ -25,7 +25,7 @@ _RESULTS = {
 _SHORT = 6
 """A module's name goes in front of a result's only if it has no more letters than this."""
 _SAME_THING = frozenset(
-    {"reshape", "transpose", "permute", "unsqueeze", "expand", "to", "detach", "rotary"}
+    {"reshape", "transpose", "permute", "unsqueeze", "expand", "to", "detach", "rotary", "watch"}
 )
 
 

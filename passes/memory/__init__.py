@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shardwright.ir.extents import staging
 from shardwright.ir.program import FlatInstruction, Program
 from shardwright.ir.strategy import DeviceKind
+from shardwright.passes.memory.evaluation import evaluation_timeline
 from shardwright.passes.memory.resting import resting_usage
 from shardwright.passes.memory.usage import Usage
 from shardwright.passes.memory.walk import Walk
@@ -33,9 +34,10 @@ def plan_memory(program: Program, device: DeviceKind, moments: int) -> list[Stag
 
 def _plans(program: Program, device: DeviceKind, moments: int) -> Iterator[StagePlan]:
     buffers = staging(program)
-    for stage in program.stages:
+    for index, stage in enumerate(program.stages):
         resting = resting_usage(program, stage, buffers, device, moments)
         timeline = list(Walk(program, stage, resting, buffers.page, device))
+        timeline += evaluation_timeline(program, index, resting, buffers.page, device)
         usages = [usage for _, usage in timeline]
         yield StagePlan(
             timeline,

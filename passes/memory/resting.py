@@ -28,15 +28,19 @@ def resting_usage(
     blocks = {graph.block_of(call) for call in graph.calls if call.chunk in chunks}
     if any(op.kind == "constant" for block in blocks for op in block.ops()):
         held["activations"] += constants_bytes(graph, device)
-    loss = graph.block_of(graph.calls[-1])
-    tokens = max((op.result.type.nbytes for op in loss.ops() if op.kind == "batch"), default=0)
-    held["activations"] += 2 * tokens * program.micro_batches  # the ids and the targets
+    held["activations"] += batch_bytes(program)
 
     spare = "nvme" in vars(offloaded(program)).values()
     buffer = _FP32 * staging.page + 3 * DISK_BLOCK
     held["host"] += (staging.lanes * staging.buffers + spare) * buffer
     held["communication"] += staging.lanes * staging.device_buffers * _FP32 * staging.page
     return Usage(**held)
+
+
+def batch_bytes(program: Program) -> int:
+    loss = program.graph.block_of(program.graph.calls[-1])
+    tokens = max((op.result.type.nbytes for op in loss.ops() if op.kind == "batch"), default=0)
+    return 2 * tokens * program.micro_batches  # the ids and the targets
 
 
 def _model_state(graph: Graph, bucket: Bucket, moments: int) -> Counter[str]:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from shardwright.ir.graph import Graph, Phase
-from shardwright.ir.program import Compute, Program, Routine, Stage, Sweep, Update
+from shardwright.ir.program import Compute, End, Program, Routine, Stage, Sweep, Update
 from shardwright.passes.base import Pass
-from shardwright.passes.schedule.orders import SCHEDULES
+from shardwright.passes.schedule.orders import SCHEDULES, Order
 from shardwright.passes.schedule.transfers import with_transfers
 
 
@@ -20,12 +20,16 @@ class Schedule(Pass[Graph, Program]):
     def apply(self, graph: Graph) -> Program:
         stages = graph.mesh.size("pp")
         order = SCHEDULES[self.kind](stages, graph.chunks // stages, self.micro_batches)
-        built = []
-        for runs, step in zip(order, with_transfers(graph, order), strict=True):
-            work = dict.fromkeys((run.phase, run.chunk) for run in runs)
-            routines = tuple(_routine(graph, phase, chunk) for phase, chunk in work)
-            built.append(Stage(routines, (*step, Update())))
-        return Program(graph, self.micro_batches, tuple(built))
+        return Program(graph, self.micro_batches, stages_in_order(graph, order, Update()))
+
+
+def stages_in_order(graph: Graph, order: Order, end: End) -> tuple[Stage, ...]:
+    stages = []
+    for runs, step in zip(order, with_transfers(graph, order), strict=True):
+        work = dict.fromkeys((run.phase, run.chunk) for run in runs)
+        routines = tuple(_routine(graph, phase, chunk) for phase, chunk in work)
+        stages.append(Stage(routines, (*step, end)))
+    return tuple(stages)
 
 
 def _routine(graph: Graph, phase: Phase, chunk: int) -> Routine:

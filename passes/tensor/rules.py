@@ -264,7 +264,7 @@ _POINTWISE = """
     to detach expand where masked_fill native_dropout gelu silu mish relu6 leaky_relu elu selu celu
     hardtanh hardswish hardsigmoid softplus log_sigmoid threshold rsub clip maximum minimum
     zeros_like ones_like full_like rand_like randn_like bernoulli floor_divide
-    empty_like softshrink hardshrink special_expit
+    empty_like softshrink hardshrink special_expit watch
 """
 _ALONG_SECOND_ARGUMENT = """
     softmax log_softmax _safe_softmax cumsum cumprod logcumsumexp select unbind flip gather scatter

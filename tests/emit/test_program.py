@@ -92,6 +92,13 @@ def test_a_calls_buckets_move_in_one_statement(family, out):
     assert '"].start_load()' not in text
 
 
+def test_no_loop_runs_for_one_of_its_turns(family, out):
+    family("llama", tie_word_embeddings=True).compile(out, "dp=2 zero=3")
+    step = (out / "stages" / "stage_0.py").read_text().partition("def step")[2].split("def ")[0]
+    assert "self.head.start_all_gather()" in step
+    assert "for i in" not in step
+
+
 def test_numbers_that_differ_between_layers_are_arguments(family, out):
     family("gpt2", scale_attn_by_inverse_layer_idx=True).check(out, "tp=2 pp=2 recompute=full")
 

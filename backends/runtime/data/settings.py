@@ -40,6 +40,8 @@ def _adopt_files(settings: Settings, value: Any) -> Any:
 
 
 def _adopt_held_out(settings: Settings, value: Any) -> Any:
+    if value is None or settings["eval"]["path"] is None:
+        raise NeedsCompiling("whether there is an `eval.path` is compiled into the program")
     names = [name for group in _token_files(value) for name in group]
     settings["data"]["prepared"]["held_out"] = names
     return _absolute(value)
@@ -73,5 +75,5 @@ DATA_SETTINGS = {
     ),
     "data.shuffle": SWITCH,
     "data.end_of_text": optional(whole(0)._replace(adopt=_adopt_end_of_text)),
-    "eval.path": optional(_FILES._replace(adopt=_adopt_held_out)),
+    "eval.path": optional(_FILES)._replace(adopt=_adopt_held_out),
 }

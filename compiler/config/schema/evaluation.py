@@ -1,24 +1,25 @@
 """What is measured besides the training loss."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from shardwright.compiler.config.schema.values import (
-    Count,
-    DataPath,
-    Fraction,
-)
+from shardwright.compiler.config.schema.values import Count, DataPath, Range
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     path: DataPath | list[DataPath] | None = None
     """Held-out data."""
-    fraction: Fraction | None = None
+    fraction: Annotated[float, Range(above=0, below=1)] | None = None
     """The share of the training data to hold out, in place of `path`."""
     every: Count | None = None
-    """Steps between evaluations."""
+    """Steps between evaluations. The last step always has one."""
     batches: Count = 50
-    """Batches in one evaluation."""
+    """The most batches in one evaluation."""
+
+    @property
+    def has_data(self) -> bool:
+        return self.path is not None or self.fraction is not None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,19 @@
+"""train.py, from its template. A line that ends in `#: NAME` is for programs that have that."""
+
+from importlib import resources
+from string import Template
+
+from shardwright.backends.pytorch.probes import watched_modules
+from shardwright.ir.program import Program
+
+
+def emit_train(program: Program) -> str:
+    probes = ["stage.watch"] if watched_modules(program) else []
+    probes += ["Evaluation(mesh, state, evaluating)"] if program.evaluation else []
+    has = {"": True, "evaluation": bool(program.evaluation), "probes": bool(probes)}
+    template = resources.files(__package__).joinpath("train.py.template").read_text("utf-8")
+    lines = (line.partition("  #: ") for line in template.splitlines())
+    text = "".join(f"{code}\n" for code, _, needed in lines if has[needed])
+    return Template(text).substitute(
+        probes=", ".join(probes), with_probes=", probes" * bool(probes)
+    )
