@@ -15,6 +15,7 @@ from shardwright.passes.base import History, Pass
 from shardwright.passes.canonicalize import Canonicalize
 from shardwright.passes.chunk_loss import ChunkLoss
 from shardwright.passes.debug import CollectProbes, DetectNan, Watch
+from shardwright.passes.documents import MaskDocuments
 from shardwright.passes.evaluate import Evaluate
 from shardwright.passes.fold import Fold
 from shardwright.passes.memory import StagePlan, plan_memory
@@ -28,6 +29,7 @@ from shardwright.passes.schedule.orders import SCHEDULES, splits_backward
 from shardwright.passes.split_backward import SplitBackward
 from shardwright.passes.tensor import Tensor
 from shardwright.passes.tensor.directives import splits_made
+from shardwright.passes.z_loss import ZLoss
 from shardwright.passes.zero import Zero
 
 
@@ -47,6 +49,7 @@ def lower(traced: Graph, strategy: Strategy, reconsider: Reconsider | None = Non
     graph: Graph = history.run(
         Canonicalize(fuse_attention=strategy.attention == "fused"),
         Fold(cuts=strategy.cuts or ()),
+        *([MaskDocuments(rules=strategy.rules)] if strategy.mask_documents else []),
         Precision(dtype=DTYPES[strategy.precision]),
         Tensor(
             splits=strategy.splits,
@@ -73,6 +76,8 @@ def lower(traced: Graph, strategy: Strategy, reconsider: Reconsider | None = Non
 
 def _after_backward(strategy: Strategy) -> Iterator[Pass[Any, Any]]:
     """These decide what is in memory when, so a budget's search runs them many times."""
+    if strategy.z_loss:
+        yield ZLoss(weight=strategy.z_loss)
     yield Recompute(
         modules=strategy.recompute,
         selective=strategy.selective,

@@ -15,6 +15,9 @@ LEAVES = frozenset({"batch", "weight", "constant", "scalar"})
 """Each takes a name and gives what the call is bound to: a field of the micro-batch, a parameter
 or buffer, an output of the graph's constants, or a number that differs between layers."""
 
+DOCUMENT_FIELDS = frozenset({"documents", "positions"})
+"""Of a micro-batch with masked documents: which one each token is in, and its place there."""
+
 CONVERSIONS: dict[tuple[object, object], str] = {
     (REPLICATE, COPY): "copy_to",
     (PARTIAL, REPLICATE): "all_reduce",
@@ -128,7 +131,11 @@ SIGNATURES: dict[str, Callable[..., Types]] = {
     "attention_backward": lambda dy, q, k, v, *_, **__: _like(q, k, v),
     # The summed loss and the log-probabilities.
     "cross_entropy": lambda logits, targets: (_float32(), _float32(*logits.shape)),
-    "cross_entropy_backward": lambda dloss, log_probs, targets: _like(log_probs),
+    # Each token's log-sum-exp, which the backward takes as well for a z-loss.
+    "log_sums": lambda logits, log_probs: (_float32(*logits.shape[:-1]),),
+    "cross_entropy_backward": lambda dloss, log_probs, targets, log_sums=None, z_loss=0.0: _like(
+        log_probs
+    ),
     # For one rank's part of the vocabulary: each token's log-sum-exp and target logit.
     "shard_cross_entropy": lambda logits, targets, axis: (
         _float32(1, 2, *targets.shape),
@@ -136,7 +143,7 @@ SIGNATURES: dict[str, Callable[..., Types]] = {
     ),
     "shard_cross_entropy_backward": _shard_loss_backward,
     "merge_cross_entropy": lambda stats, targets: (_float32(),),
-    "merge_cross_entropy_backward": lambda dloss, stats, targets: _like(stats),
+    "merge_cross_entropy_backward": lambda dloss, stats, targets, z_loss=0.0: _like(stats),
     # (x, dim, size) and (x, dim, whole length). A sum over many chunks is kept in fp32.
     "take_chunk": _resized,
     "join_chunks": _resized,

@@ -74,6 +74,8 @@ class Strategy:
     """Micro-batches that one rank runs in a step."""
     sequence: bool = False
     attention: Literal["fused", "math"] = "fused"
+    mask_documents: bool = False
+    z_loss: float = 0.0
     splits: Mapping[str, SplitKind] = field(default_factory=dict)
     """Module path to its tensor-parallel split. The tensor pass decides the modules left out."""
     cuts: tuple[str, ...] | None = None

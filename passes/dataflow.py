@@ -41,6 +41,13 @@ def static_values(region: Region) -> set[Value]:
     return derived_from(region, lambda op: op.kind != "batch")
 
 
+def token_free_values(region: Region) -> set[Value]:
+    """The static values, and those that also depend on where the batch's documents begin."""
+    return derived_from(
+        region, lambda op: op.kind != "batch" or op.args[0] in operators.DOCUMENT_FIELDS
+    )
+
+
 def passes_gradient(op: Op) -> bool:
     return op.kind != "detach" and op.kind not in _SHAPE_ONLY
 

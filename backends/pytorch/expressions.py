@@ -94,6 +94,10 @@ def _slice(op: Op, x: Expr, dim: int, start: int, end: int, step: int) -> Expr:
     return _subscript(op, x, dim, bounds if step == 1 else f"{bounds}:{step}")
 
 
+def _index(op: Op, x: Expr, indices: tuple[Expr | None, ...]) -> Expr:
+    return Expr(f"{x.at(ATOM)}[{', '.join(index.text if index else ':' for index in indices)}]")
+
+
 def chunk_of(x: Expr, dim: int) -> Expr:
     """The part of a whole tensor that belongs to the current turn of a loop over chunks."""
     return Expr(f"{x.at(ATOM)}[{':, ' * dim}{CHUNK}]")
@@ -128,8 +132,9 @@ def _entry(table: str) -> Spelling:
 def _kernel(name: str) -> Spelling:
     """A runtime function that learns which part of a split table it has, where there is an axis."""
 
-    def spell(op: Op, /, *args: Any, axis: str | None = None) -> Expr:
-        return call(name, *_given(args), **({"part": Expr(f"{axis}.index")} if axis else {}))
+    def spell(op: Op, /, *args: Any, axis: str | None = None, **options: Any) -> Expr:
+        options |= {"part": Expr(f"{axis}.index")} if axis else {}
+        return call(name, *_given(args), **options)
 
     return spell
 
@@ -205,7 +210,7 @@ SPELLINGS: dict[str, Spelling] = {
     **{kind: function(f"torch.{kind}") for kind in _TORCH.split()},
     **{kind: function(f"F.{kind}") for kind in ("silu", "gelu")},
     **{kind: _kernel(f"kernels.{kind}") for kind in _KERNELS.split()},
-    **{kind: _kernel(f"losses.{kind}") for kind in _LOSSES},
+    **{kind: _kernel(f"losses.{kind}") for kind in (*_LOSSES, "log_sums")},
     **{kind: infix(symbol, source.COMPARISON) for kind, symbol in _COMPARISONS.items()},
     **dict.fromkeys(["all_gather", "reduce_scatter", "take_shard"], _reshard),
     **dict.fromkeys(["attention", "attention_backward"], _attention),
@@ -227,6 +232,7 @@ SPELLINGS: dict[str, Spelling] = {
     "view_as_complex": lambda op, x: call("torch.complex", Expr(f"*{x.at(ATOM)}.unbind(-1)")),
     "_softmax_backward_data": function("aten._softmax_backward_data"),
     "slice": _slice,
+    "index": _index,
     "take_chunk": _chunk,
     "select": lambda op, x, dim, index: _subscript(op, x, dim, str(index)),
     "einsum": lambda op, equation, operands, **_: call("torch.einsum", equation, *operands),

@@ -1,6 +1,7 @@
 """Cross-entropy summed over tokens, on whole logits or on one rank's part of the vocabulary.
 
 A target of -100 does not count. Each backward overwrites the log-probabilities that it is given.
+With `z_loss`, a backward adds the gradient of that weight times each squared log-sum-exp.
 """
 
 import torch
@@ -17,9 +18,21 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return F.nll_loss(log_probs.flatten(0, 1), targets.flatten(), reduction="sum"), log_probs
 
 
-def cross_entropy_backward(d_loss: float | Tensor, log_probs: Tensor, targets: Tensor) -> Tensor:
+def log_sums(logits: Tensor, log_probs: Tensor) -> Tensor:
+    """Each token's log-sum-exp, with no temporary as large as the logits."""
+    return logits.amax(-1).float() - log_probs.amax(-1)
+
+
+def cross_entropy_backward(
+    d_loss: float | Tensor,
+    log_probs: Tensor,
+    targets: Tensor,
+    log_sum: Tensor | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
     weight = (targets != IGNORED) * d_loss
-    return _logit_gradient(log_probs, weight, targets.clamp(min=0), -weight)
+    d_log_sum = weight if log_sum is None else weight * (1 + 2 * z_loss * log_sum)
+    return _logit_gradient(log_probs, d_log_sum, targets.clamp(min=0), -weight)
 
 
 def shard_cross_entropy(logits: Tensor, targets: Tensor, part: int) -> tuple[Tensor, Tensor]:
@@ -41,14 +54,17 @@ def shard_cross_entropy_backward(
 
 def merge_cross_entropy(stats: Tensor, targets: Tensor) -> Tensor:
     """The loss, from every part's result of `shard_cross_entropy`."""
-    log_sums, picked = stats.unbind(1)
-    return (log_sums.logsumexp(0) - picked.sum(0)).masked_fill_(targets == IGNORED, 0).sum()
+    parts, picked = stats.unbind(1)
+    return (parts.logsumexp(0) - picked.sum(0)).masked_fill_(targets == IGNORED, 0).sum()
 
 
-def merge_cross_entropy_backward(d_loss: float | Tensor, stats: Tensor, targets: Tensor) -> Tensor:
-    weight = (targets != IGNORED) * d_loss
-    d_log_sums = stats[:, 0].softmax(0) * weight
-    return torch.stack([d_log_sums, -weight.expand_as(d_log_sums)], 1)
+def merge_cross_entropy_backward(
+    d_loss: float | Tensor, stats: Tensor, targets: Tensor, z_loss: float = 0.0
+) -> Tensor:
+    weight, parts = (targets != IGNORED) * d_loss, stats[:, 0]
+    d_log_sum = weight * (1 + 2 * z_loss * parts.logsumexp(0)) if z_loss else weight
+    d_parts = parts.softmax(0) * d_log_sum
+    return torch.stack([d_parts, -weight.expand_as(d_parts)], 1)
 
 
 def _logit_gradient(

@@ -1,8 +1,8 @@
 """The user's own module, trained on the CPU by autograd and torch.optim."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,18 +13,22 @@ from torch import Tensor, nn
 from shardwright.backends.runtime.optimizer import parameter_rules
 from shardwright.backends.runtime.schedule import learning_rate
 from shardwright.compiler.check import dropout
-from shardwright.compiler.check.boundaries import Boundary, Tap, find_boundaries
+from shardwright.compiler.check.boundaries import Boundary, find_boundaries
 from shardwright.compiler.check.measure import Key, Sample, Trial, Values, norm
+from shardwright.compiler.check.messages import Tokens
 from shardwright.compiler.check.plan import Plan
-from shardwright.compiler.check.rounding import Rounding, tensors_in
+from shardwright.compiler.check.rounding import Rounding
+from shardwright.compiler.check.taps import Taps
 from shardwright.compiler.models import load_model
 from shardwright.compiler.models.tensors import list_tensors
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.operators import IGNORED_TARGET
 from shardwright.ir.torch_internals import TorchDispatchMode
 
-Batch = Mapping[Sample, tuple[Tensor, Tensor]]
-"""The token ids and the targets of all of a step's micro-batches."""
+Batch = Mapping[Sample, Tokens]
+"""All of a step's micro-batches."""
+Mode = AbstractContextManager[Any] | None
+"""What the forward runs under."""
 
 NUDGE = 1e-5
 """Well above the rounding that builds up in a forward pass, and well below any tolerance."""
@@ -76,25 +80,15 @@ class Plain:
             vars(values).update(vars(named.tensor))
             torch.utils.swap_tensors(named.tensor, values)  # The module may hold it in a list too.
 
-    def run(self, batch: Batch, forward_mode: AbstractContextManager[Any] | None = None) -> Values:
+    def run(self, batch: Batch, forward_mode: Mode = None) -> Values:
         """The forward and backward of one step, with everything that is compared."""
-        tokens = sum(int((targets != IGNORED_TARGET).sum()) for _, targets in batch.values())
-        last = len(self._plan.graph.calls) - 1
+        tokens = max(sum(int((each.targets != IGNORED_TARGET).sum()) for each in batch.values()), 1)
         values: Values = {}
-        losses = []
         with torch.enable_grad(), dropout.without_dropout(dropout.IN_MODEL):
-            for sample, (ids, targets) in batch.items():
-                watched = self.boundaries if sample.micro_batch in self._plan.watched else []
-                with _Taps(self._model.module, watched) as taps, forward_mode or nullcontext():
-                    logits = self._model.forward(ids)
-                logits = logits.flatten(0, 1).to(torch.get_default_dtype())
-                loss = F.cross_entropy(logits, targets.flatten(), reduction="sum")
-                del logits
-                if loss.requires_grad:
-                    (loss / tokens).backward()
-                losses.append(loss.detach())
-                values[Key("loss", last, sample=sample)] = loss.detach()
-                values.update(taps.values(sample))
+            for sample, micro_batch in batch.items():
+                run = self._run_together if micro_batch.documents is None else self._run_apart
+                values.update(run(sample, micro_batch, tokens, forward_mode))
+        losses = [values[self._loss_key(sample)] for sample in batch]
         gradients = []
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
@@ -103,6 +97,52 @@ class Plain:
         values[Key("loss")] = torch.stack(losses).double().sum() / tokens
         values[Key("gradient norm")] = torch.tensor(gradients, dtype=torch.float64).norm()
         return values
+
+    def _run_together(self, sample: Sample, batch: Tokens, count: int, mode: Mode) -> Values:
+        return self._differentiate(sample, batch, Taps(*self._watched(sample)), count, mode)
+
+    def _run_apart(self, sample: Sample, batch: Tokens, count: int, mode: Mode) -> Values:
+        """Each document alone. Their values are put side by side, as the program has them."""
+        module, boundaries = self._watched(sample)
+        by_token = [b for b in boundaries if b.type.global_shape[:2] == batch.ids.shape]
+        parts: dict[Key, list[Tensor]] = defaultdict(list)
+        for document in batch.apart():
+            taps = Taps(module, by_token, document.ids.shape)
+            for key, value in self._differentiate(sample, document, taps, count, mode).items():
+                parts[key].append(value)
+        losses = parts.pop(self._loss_key(sample))
+        values = {
+            key: torch.cat(each, 1).reshape(*batch.ids.shape, *each[0].shape[2:])
+            for key, each in parts.items()
+            if len(each) == len(losses)
+        }
+        return values | {self._loss_key(sample): torch.stack(losses).sum()}
+
+    def _differentiate(
+        self, sample: Sample, batch: Tokens, taps: Taps, count: int, mode: Mode
+    ) -> Values:
+        """`count` is the number of targets in the whole step."""
+        with taps, mode or nullcontext():
+            logits = self._model.forward(batch.ids)
+        logits, targets = (
+            logits.flatten(0, 1).to(torch.get_default_dtype()),
+            batch.targets.flatten(),
+        )
+        loss = objective = F.cross_entropy(logits, targets, reduction="sum")
+        if z_loss := self._plan.settings["train"]["z_loss"]:
+            log_sums = logits.logsumexp(-1)[targets != IGNORED_TARGET]
+            objective = loss + z_loss * log_sums.square().sum()
+        del logits
+        if objective.requires_grad:
+            (objective / count).backward()
+        return {self._loss_key(sample): loss.detach(), **dict(taps.values(sample))}
+
+    def _watched(self, sample: Sample) -> tuple[nn.Module, list[Boundary]]:
+        is_watched = sample.micro_batch in self._plan.watched
+        return self._model.module, self.boundaries if is_watched else []
+
+    def _loss_key(self, sample: Sample) -> Key:
+        return Key("loss", len(self._plan.graph.calls) - 1, sample=sample)
 
     def trials(self, batch: Batch, loss_scale: float) -> list[Trial]:
         """The runs that show how far rounding in the program's precision can move each value.
@@ -185,56 +225,6 @@ class Plain:
         self._optimizers[name].param_groups[0]["lr"] = lr_scale * learning_rate(step, settings)
         self._optimizers[name].step()
         parameter.grad = None
-
-
-class _Taps(ExitStack):
-    """While entered, records the tensors that boundaries name, and later their gradients."""
-
-    def __init__(self, root: nn.Module, boundaries: Sequence[Boundary]) -> None:
-        super().__init__()
-        self._boundaries = boundaries
-        self._turns: Counter[tuple[str, str]] = Counter()
-        self._seen: dict[tuple[Tap, str], Tensor] = {}
-        self._taps: dict[str, set[Tap]] = defaultdict(set)
-        for tap in (tap for boundary in boundaries for tap in boundary.taps):
-            self._taps[tap.module].add(tap)
-        for path in self._taps:
-            module = root.get_submodule(path)
-            before = partial(self._record, path, "argument")
-            self.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-            after = partial(self._record_result, path)
-            self.enter_context(module.register_forward_hook(after))
-
-    def _record_result(self, path: str, module: nn.Module, _: object, result: object) -> None:
-        self._record(path, "result", module, result)
-
-    def _record(self, path: str, side: str, _: nn.Module, *passed: object) -> None:
-        turn = self._turns[path, side]
-        self._turns[path, side] += 1
-        for tap in (tap for tap in self._taps[path] if (tap.side, tap.turn) == (side, turn)):
-            tensors = {
-                tensor
-                for tensor in tensors_in(passed)
-                if tensor.shape == tap.type.shape and tensor.is_floating_point()
-            }
-            if len(tensors) == 1:
-                tensor = tensors.pop()
-                self._keep(tap, "forward", tensor)
-                if tensor.requires_grad:
-                    tensor.register_hook(partial(self._keep, tap, "backward"))
-
-    def _keep(self, tap: Tap, phase: str, tensor: Tensor | None) -> None:
-        if tensor is not None:
-            self._seen[tap, phase] = tensor.detach().clone()
-
-    def values(self, sample: Sample) -> Iterator[tuple[Key, Tensor]]:
-        for boundary in self._boundaries:
-            for tap in boundary.taps:
-                tensor = self._seen.get((tap, boundary.phase))
-                if tensor is not None and self._turns[tap.module, tap.side] == tap.turns:
-                    yield Key.of(boundary, sample), tensor
-                    break
-        self._seen.clear()
 
 
 def _widen(value: Any) -> Any:

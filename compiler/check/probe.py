@@ -31,6 +31,7 @@ from shardwright.compiler.check.messages import (
     Point,
     Record,
     Refusal,
+    Tokens,
 )
 from shardwright.ir.autocast import widened
 
@@ -97,8 +98,7 @@ class Probe:
 
     def _step(self, step: Callable[..., Any], stage: Any, batch: Any) -> Any:
         self._records.clear()
-        micro_batches = (batch[index] for index in range(len(batch)))
-        tokens = [(_copy(each.ids), _copy(each.targets)) for each in micro_batches]
+        tokens = [_tokens(batch[index]) for index in range(len(batch))]
         scale = LossScale()
         if scaler := getattr(stage.optimizer, "loss_scale", None):
             scale = LossScale(float(scaler.value), scaler.can_fall(float(scaler.value)))
@@ -142,6 +142,11 @@ def _wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
 def _copy(tensor: Tensor) -> Tensor:
     dtype = widened(tensor.dtype)
     return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _tokens(micro_batch: Any) -> Tokens:
+    fields = (getattr(micro_batch, name, None) for name in Tokens._fields)
+    return Tokens(*(_copy(field) for field in fields if field is not None))
 
 
 def _is_stale(bucket: Any) -> bool:

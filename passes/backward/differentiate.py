@@ -50,8 +50,9 @@ def differentiate(block: Block, needs: Needs) -> Block:
     backward = prune(tape.b.region(seeds, gradients))
     forward, backward = number_streams([_inline_functions(forward), backward])
 
-    # What follows from weights alone is as large as they are, and cheap to make again.
-    static = dataflow.static_values(forward)
+    # What follows from weights alone is as large as they are, a document mask is larger, and both
+    # are cheap to make again.
+    static = dataflow.token_free_values(forward)
     cheap = {op for op in forward.ops if static.issuperset(op.results) and not matmul_flops(op)}
     cheap |= _fp32_copies(forward)
     return rematerialize(Block(block.name, {"forward": forward, "backward": backward}), cheap)

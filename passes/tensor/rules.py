@@ -25,10 +25,13 @@ def _maker(kind: str) -> MakeRule | None:
     return SHARDING_RULES.get(kind, pointwise if tagged else None)
 
 
+def is_pointwise(op: Op) -> bool:
+    return _maker(op.kind) is pointwise
+
+
 def broadcasts_freely(op: Op) -> bool:
     """Whether an operator gives the same result for an operand that is expanded beforehand."""
-    is_pointwise = _maker(op.kind) is pointwise or op.kind == "function"
-    return is_pointwise and op.kind not in ("expand", "masked_fill")
+    return (is_pointwise(op) or op.kind == "function") and op.kind not in ("expand", "masked_fill")
 
 
 def spec(text: str, **options: str) -> MakeRule:
@@ -264,7 +267,7 @@ _POINTWISE = """
     to detach expand where masked_fill native_dropout gelu silu mish relu6 leaky_relu elu selu celu
     hardtanh hardswish hardsigmoid softplus log_sigmoid threshold rsub clip maximum minimum
     zeros_like ones_like full_like rand_like randn_like bernoulli floor_divide
-    empty_like softshrink hardshrink special_expit watch
+    empty_like softshrink hardshrink special_expit watch __and__ __or__ __xor__
 """
 _ALONG_SECOND_ARGUMENT = """
     softmax log_softmax _safe_softmax cumsum cumprod logcumsumexp select unbind flip gather scatter

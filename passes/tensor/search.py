@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterator
 
 from shardwright.ir.graph import Op, Value
 from shardwright.ir.types import Tiling
-from shardwright.passes.dataflow import static_values
+from shardwright.passes.dataflow import static_values, token_free_values
 from shardwright.passes.tensor.factors import factors_of
 from shardwright.passes.tensor.propagate import Propagator, Reach
 
@@ -21,8 +21,9 @@ _WORTH_A_GATHER = 0.02
 class Search:
     def __init__(self, propagator: Propagator) -> None:
         self.graph, self.ranks = propagator, propagator.ranks
-        self.static = static_values(propagator.body)
-        self.weights = {v for v in self.static - propagator.constants if v.ndim >= 2}
+        self.token_free = token_free_values(propagator.body)
+        static = static_values(propagator.body)
+        self.weights = {v for v in static - propagator.constants if v.ndim >= 2}
         # An unpaired split is gathered in the end, so it gains nothing by entering the residual.
         edges = {*propagator.body.inputs, *propagator.body.outputs}
         self.at_edges = {
@@ -54,7 +55,8 @@ class Search:
         """Whether the operator applies a weight matrix to activations, or is the loss."""
         if op.kind == "cross_entropy":
             return True
-        return not self.weights.isdisjoint(op.operands) and not self.static.issuperset(op.results)
+        has_weight = not self.weights.isdisjoint(op.operands)
+        return has_weight and not self.token_free.issuperset(op.results)
 
     def _choose(self, ops: list[Op], summed: bool, accept: Callable[[Reach], bool]) -> None:
         for op in ops:

@@ -17,6 +17,7 @@ from tests.support.ranks import run_program
 LOSS, GRAD_NORM, UPDATE = 2e-5, 2e-4, 1e-3
 """The standard tolerances, all relative."""
 VOCAB = 101
+END_OF_TEXT, IGNORED = 2, -100
 
 
 @dataclass
@@ -39,12 +40,33 @@ class Case:
     global_batch: int = 8
     vocab: int = VOCAB
     lr: float = 0.1
+    counted: torch.Tensor | None = None
+    """For each sample and position, whether its target counts. None is all of them."""
     _references: dict = field(default_factory=dict)
 
     def __post_init__(self):
         count = self.steps * self.global_batch * self.seq_len + 1
         self.tokens = np.random.default_rng(0).integers(self.vocab, size=count, dtype=np.uint16)
         self.tokens.tofile(self.folder / "tokens.bin")
+
+    def as_documents(self, folder):
+        """The same model on documents of 1 token and more, with few targets in some samples."""
+        rng, samples = np.random.default_rng(1), self.steps * self.global_batch
+        shares = rng.random((samples, 1))
+        shares[: self.global_batch // 4] = 0  # A whole micro-batch has none.
+        counted = torch.from_numpy(rng.random((samples, self.seq_len)) < shares)
+        case = replace(self, folder=folder, counted=counted, _references={})
+        case.tokens[rng.random(len(case.tokens)) < 0.2] = END_OF_TEXT
+        return case
+
+    def data(self):
+        """The config's `data` section."""
+        if self.counted is None:
+            return {"path": str(self.folder / "tokens.bin"), "shuffle": False}
+        parts = samples_of(self.tokens, self.seq_len, self.counted)
+        tensors = [{"_target_": "torch.tensor", "data": part.tolist()} for part in parts]
+        dataset = {"_target_": "torch.utils.data.TensorDataset", "_args_": tensors}
+        return {"dataset": dataset, "end_of_text": END_OF_TEXT, "shuffle": False}
 
     def compile(self, out, *settings, strategy=None):
         config = {
@@ -57,7 +79,7 @@ class Case:
                 "grad_clip": None,
             },
             "optimizer": {"name": "sgd", "lr": self.lr},
-            "data": {"path": str(self.folder / "tokens.bin"), "shuffle": False},
+            "data": self.data(),
         }
         if strategy:
             config["strategy"] = f"{out}.sw"
@@ -75,9 +97,9 @@ class Case:
         return compiled
 
     def reference(self, config):
-        key = repr((config.optimizer, replace(config.train, micro_batch=1)))
+        key = repr((config.optimizer, replace(config.train, micro_batch=1), config.data))
         if key not in self._references:
-            self._references[key] = train_plainly(self.module, self.tokens, config)
+            self._references[key] = train_plainly(self.module, self.tokens, config, self.counted)
         return self._references[key]
 
 
@@ -86,7 +108,8 @@ def expand(overrides):
     sections = {
         **dict.fromkeys(["recompute", "budget", "loss_chunk"], "memory"),
         **dict.fromkeys(["optimizer", "params", "activations"], "memory.offload"),
-        **dict.fromkeys(["micro_batch", "precision"], "train"),
+        **dict.fromkeys(["micro_batch", "precision", "z_loss"], "train"),
+        "mask_documents": "data",
         "attention": "backend",
     }
     words = [word for override in overrides for word in override.split()]
@@ -129,7 +152,25 @@ def module_case(folder, module, model, **options):
     return Case(folder, module, {**model, "weights": str(folder / "w.safetensors")}, **options)
 
 
-def train_plainly(module, tokens, config):
+def samples_of(tokens, length, counted=None):
+    """The ids and the targets."""
+    rows = torch.from_numpy(tokens.astype(np.int64)).unfold(0, length + 1, length)
+    ids, targets = rows[:, :-1].contiguous(), rows[:, 1:]
+    return ids, targets if counted is None else targets.masked_fill(~counted, IGNORED)
+
+
+def plain_logits(module, ids, data):
+    """A row for each token. With masked documents, the module sees one at a time."""
+    pieces = [ids]
+    if data.mask_documents:
+        ends = [(row[:-1] == data.end_of_text).nonzero()[:, 0] + 1 for row in ids]
+        pieces = [
+            p for row, at in zip(ids, ends, strict=True) for p in row[None].tensor_split(at, 1)
+        ]
+    return torch.cat([getattr(out, "logits", out).flatten(0, 1) for out in map(module, pieces)])
+
+
+def train_plainly(module, tokens, config, counted=None):
     module, train, options = copy.deepcopy(module).train(), config.train, config.optimizer
     groups = [
         {
@@ -142,14 +183,18 @@ def train_plainly(module, tokens, config):
         optimizer = torch.optim.SGD(groups, options.lr, momentum=options.momentum)
     else:
         optimizer = torch.optim.AdamW(groups, options.lr, tuple(options.betas), options.eps)
-    samples = torch.from_numpy(tokens.astype(np.int64)).unfold(0, train.seq_len + 1, train.seq_len)
+    parts = samples_of(tokens, train.seq_len, counted)
+    batches = zip(*(part.split(train.global_batch)[: train.steps] for part in parts), strict=True)
     outcome = Outcome([], [], {})
-    for batch in samples.split(train.global_batch)[: train.steps]:
-        output = module(batch[:, :-1].contiguous())
-        logits = getattr(output, "logits", output)
-        loss = F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+    for ids, targets in batches:
+        logits, targets = plain_logits(module, ids, config.data), targets.flatten()
+        loss = objective = F.cross_entropy(logits, targets, ignore_index=IGNORED)
+        if train.z_loss:
+            objective = (
+                loss + train.z_loss * logits[targets != IGNORED].logsumexp(-1).square().mean()
+            )
         optimizer.zero_grad()
-        loss.backward()
+        objective.backward()
         # In fp64: torch's own fp32 norm of a large tensor is off by more than the tolerance.
         grads = [p.grad for p in module.parameters() if p.grad is not None]
         norm = torch.stack([grad.double().norm() for grad in grads]).norm()

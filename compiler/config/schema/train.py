@@ -47,7 +47,7 @@ class TrainConfig:
     grad_clip: Positive | None = 1.0
     """The largest L2 norm of the whole gradient. None turns clipping off."""
     z_loss: NonNegative = 0.0
-    """Weight of the penalty on the logits' log-sum-exp."""
+    """Weight of the mean squared log-sum-exp of the logits, which the gradient includes."""
     balance_loss: NonNegative = 0.0
     """Weight of the experts' load-balancing loss."""
     on_nonfinite: Literal["skip", "stop", "rollback"] = "skip"
