@@ -13,7 +13,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from shardwright.backends.runtime.checkpoint import CheckpointReader, find_checkpoint
+from shardwright.backends.runtime.checkpoint import CheckpointReader
+from shardwright.backends.runtime.checkpoint.folders import open_checkpoint, run_folder
 from shardwright.backends.runtime.errors import UsageError
 from shardwright.compiler.models.load import EXPORT_FOLDER, EXPORT_LIST, EXPORT_VERSION
 from shardwright.ir.diagnostics import UserError
@@ -32,11 +33,9 @@ def export(run: str | Path, dest: str | Path, step: int | None = None, dtype: st
     """
     if dtype not in DTYPES:
         raise UserError(f"cannot export as `{dtype}`", help=f"choose from {', '.join(DTYPES)}")
-    run, dest = Path(run), Path(dest).resolve()
-    if (run / "train.py").is_file() and not (run / "checkpoints").is_dir():
-        run = run / "run"
+    run, dest = run_folder(Path(run)), Path(dest).resolve()
     try:
-        reader = CheckpointReader(find_checkpoint(run, step))
+        reader = open_checkpoint(run, step)
         companions = _read_companions(run / EXPORT_FOLDER, DTYPES[dtype])
         with _staged(dest) as folder:
             for name, content in companions.items():

@@ -70,7 +70,7 @@ def lower(traced: Graph, strategy: Strategy, reconsider: Reconsider | None = Non
     strategy = settle_memory(Trials(differentiated, _after_backward), strategy, reconsider)
     program: Program = history.run(*_after_backward(strategy))
     splits = {**splits_made(graph, "tp"), **strategy.splits} if mesh.size("tp") > 1 else {}
-    memory = plan_memory(program, strategy.device, strategy.moments)
+    memory = plan_memory(program, strategy.device, strategy.moments, strategy.background_saves)
     return Lowered(program, replace(strategy, splits=splits, cuts=cuts), history, memory)
 
 

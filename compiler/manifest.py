@@ -67,6 +67,7 @@ def describe_memory(plan: StagePlan) -> dict[str, Any]:
         "peak_bytes": plan.peak.device,
         "memory": plan.peak._asdict(),
         "host_bytes": plan.host,
+        "snapshot_bytes": plan.snapshot,
         "disk_bytes": plan.disk,
         "resident_bytes": plan.resident,
     }

@@ -112,6 +112,10 @@ def _memory_rows(compiled: CompiledProgram, tree: ModuleTree) -> Iterator[tuple[
         parts = [f"{format_size(plan.peak.device)} ({describe_usage(plan.peak)})"]
         parts += [f"{format_size(size)} {where}" for size, where in elsewhere if size]
         yield f"  stage {index}", ", ".join(parts)
+    if copy := max(plan.snapshot for plan in plans):
+        yield "saves", f"in the background, from a copy of up to {format_size(copy)} on the host"
+    elif strategy.background_saves:
+        yield "saves", "training waits for each, since offloaded state is not copied"
 
 
 def _other_splits(graph: Graph, modules: Container[str]) -> list[str]:

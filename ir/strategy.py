@@ -108,3 +108,5 @@ class Strategy:
     """The sharding rules of the user's own operators."""
     origins: Mapping[tuple[str, str], Location] = field(default_factory=dict, compare=False)
     """Where the user wrote each ("split" | "cut" | "recompute", module path), for errors."""
+    background_saves: bool = False
+    """Checkpoints are written from a copy in host memory, which the plan must count."""

@@ -1,5 +1,6 @@
 """Everything that a run needs in order to go on, and its way into and out of a checkpoint."""
 
+import copy
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 from .checkpoint import CheckpointReader
 from .data import Loader
 from .errors import UsageError
+from .flat import Share
 from .layout import is_saved
 from .model import Model
 from .modes import moment_kinds
@@ -31,16 +33,20 @@ class State:
     extra: dict[str, Any] = field(default_factory=dict)
     """JSON that a checkpoint stores and restores. It must be the same on every rank."""
 
-    def pieces(self) -> Iterator[Piece]:
-        """This rank's parts of the weights and of the optimizer's moments."""
+    def held(self) -> Iterator[tuple[Share, Piece]]:
+        """This rank's parts of the weights and of the optimizer's moments, with their shares."""
         for share in self.model.shares:
             if is_saved(share.entry):
-                yield Piece(share.name, share.entry["shape"], share.boxes, share.weights)
+                yield share, Piece(share.name, share.entry["shape"], share.boxes, share.weights)
         for kind, share, moment in self.optimizer.moments:
-            yield Piece(_moment_name(kind, share.name), share.entry["shape"], share.boxes, moment)
+            name = _moment_name(kind, share.name)
+            yield share, Piece(name, share.entry["shape"], share.boxes, moment)
+
+    def pieces(self) -> Iterator[Piece]:
+        return (piece for _, piece in self.held())
 
     def record(self) -> dict[str, Any]:
-        """The rest, as JSON. It is the same on every rank."""
+        """The rest, as JSON. It is the same on every rank, and later steps leave it as it is."""
         entries, scale = self.model.entries, self.optimizer.loss_scale
         return {
             "step": self.step,
@@ -50,7 +56,7 @@ class State:
             "data": {"position": self.loader.position, "corpus": self.loader.corpus.fingerprint()},
             "weights": {n: {"aliases": e["aliases"]} for n, e in entries.items() if is_saved(e)},
             "settings": flatten(self.settings),
-            "extra": self.extra,
+            "extra": copy.deepcopy(self.extra),
         }
 
     def restore(self, checkpoint: CheckpointReader, *, allow_data_change: bool) -> list[str]:
@@ -80,6 +86,7 @@ class State:
         if same_corpus and before["train.seq_len"] == now["train.seq_len"]:
             self.loader.position = record["data"]["position"]
         else:
+            self.loader.position = 0
             notes.append("the samples are not the same, so the data starts from its beginning")
 
         moments = [
@@ -97,7 +104,15 @@ class State:
         self.step = self.optimizer.steps = record["step"]
         self.tokens, self.extra = record["tokens"], record.get("extra", {})
         checkpoint.read_into(piece for piece in self.pieces() if piece.name in checkpoint.tensors)
+        for piece in (piece for piece in self.pieces() if piece.name not in checkpoint.tensors):
+            with piece.part.open("w") as values:  # After a rollback they are not 0 yet.
+                values.zero_()
         return notes
+
+    def take_weights(self, checkpoint: CheckpointReader) -> None:
+        """Start from a checkpoint's weights, and nothing else of it."""
+        self._check_model(checkpoint)
+        checkpoint.read_into(piece for piece in self.pieces() if piece.name in checkpoint.weights)
 
     def _check_model(self, checkpoint: CheckpointReader) -> None:
         ours = {n: list(e["shape"]) for n, e in self.model.entries.items() if is_saved(e)}
@@ -109,7 +124,7 @@ class State:
                     at=str(checkpoint.path),
                     note=f"`{name}` is {theirs.get(name, 'missing')} there "
                     f"and {ours.get(name, 'missing')} here",
-                    help="pass --run-dir with another folder, or move this run away",
+                    help="name a checkpoint of this model, or start afresh with another --run-dir",
                 )
 
 

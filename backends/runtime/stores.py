@@ -106,6 +106,10 @@ class Part:
         """All of a contiguous tensor."""
         return cls(MemoryStore(tensor.view(-1)), slice(0, tensor.numel()))
 
+    @property
+    def nbytes(self) -> int:
+        return int(self.span.stop - self.span.start) * self.store.dtype.itemsize
+
     def open(self, mode: Mode) -> AbstractContextManager[Tensor]:
         return self.store.open(self.span, mode)
 

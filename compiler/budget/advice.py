@@ -128,6 +128,8 @@ def _host_remedies(strategy: Strategy) -> Iterator[str]:
         yield from (f"parallel.zero={zero}" for zero in range(strategy.zero + 1, 4))
     if strategy.budget:  # with none, nothing says that the device has the room
         yield from _moves(strategy, {"cpu"}, "none")
+    if strategy.background_saves:
+        yield "checkpoint.background=false"
     yield from _moves(strategy, {"cpu"}, "nvme")
 
 

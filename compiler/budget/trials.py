@@ -61,7 +61,8 @@ class Trials:
             ir: Any = self.graph
             for step in self._passes(strategy):
                 ir = step.apply(ir)
-            self._last = strategy, ir, plan_memory(ir, strategy.device, strategy.moments)
+            plans = plan_memory(ir, strategy.device, strategy.moments, strategy.background_saves)
+            self._last = strategy, ir, plans
         return self._last
 
 

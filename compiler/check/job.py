@@ -13,6 +13,7 @@ from pathlib import Path
 from subprocess import Popen
 from typing import Any
 
+from shardwright.backends.runtime.checkpoint.settings import PERIODIC
 from shardwright.compiler.check import messages
 from shardwright.compiler.check.messages import Crash, Pause, Point, Refusal
 from shardwright.compiler.check.plan import Plan
@@ -50,11 +51,17 @@ def start_job(plan: Plan, device: str, launcher: Launcher) -> Iterator["Job"]:
         listener.bind(str(scratch / messages.SOCKET))
         listener.listen(plan.ranks)
         flags = [scratch, plan.out.resolve(), "--device", device, "--run-dir", scratch / "run"]
-        flags.append("checkpoint.every=null")
+        flags += _without_checkpoints(plan.settings["checkpoint"])
         process = launcher(_PROBE, plan.ranks, [str(flag) for flag in flags], scratch / "log")
         job = Job(plan, scratch, listener, process)
         stack.callback(job.close)
         yield job
+
+
+def _without_checkpoints(options: dict[str, Any]) -> list[str]:
+    """A check saves nothing, and starts from the weights that the plain model has."""
+    keys = (key for key in (*PERIODIC, "load", "init_from") if options.get(key))
+    return [f"checkpoint.{key}={'false' if options[key] is True else 'null'}" for key in keys]
 
 
 class Job:

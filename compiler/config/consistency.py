@@ -42,7 +42,8 @@ def without_replaced_model(before: Node, after: Node, defaults: Node) -> Node:
 
 def check_consistency(config: Config, tree: Node) -> None:
     """Checks the keys that no statement can set. `compiler/strategy` checks the others."""
-    for check in (_check_model, _check_optimizer, _check_precision, _check_recompute, _check_eval):
+    checks = _check_model, _check_optimizer, _check_precision, _check_recompute
+    for check in (*checks, _check_eval, _check_checkpoint):
         check(_Given(config, tree))
 
 
@@ -130,6 +131,12 @@ def _check_eval(given: _Given) -> None:
         if given.changed(key) and not given.config.eval.has_data:
             help = f"set `{sources[0]}` or `{sources[1]}`, or remove the setting (`~{key}`)"
             raise given.error(f"`{key}` has no effect without held-out data", key, help=help)
+
+
+def _check_checkpoint(given: _Given) -> None:
+    if given.changed(key := "checkpoint.keep_best") and not given.changed("eval.every"):
+        help = "set `eval.every`, with `eval.path` or `eval.fraction`"
+        raise given.error(f"`{key}` needs evaluation losses to compare", key, help=help)
 
 
 def _check_recompute(given: _Given) -> None:

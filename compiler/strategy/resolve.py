@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from torch import nn
 
+from shardwright.backends.runtime.checkpoint.settings import wants_background
 from shardwright.backends.runtime.modes import moment_kinds
 from shardwright.compiler.config import LoadedConfig
 from shardwright.compiler.dsl.patterns import ModuleTree
@@ -73,6 +74,7 @@ def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
         loss_chunk=settings["memory.loss_chunk"],
         device=planned_device(config.cluster),
         moments=len(moment_kinds(asdict(config.optimizer))),
+        background_saves=wants_background(asdict(config.checkpoint)),
         budget=resolve_budget(config),
         budget_is_implied=config.memory.budget is None and config.memory.recompute == "auto",
         host_budget=resolve_host_budget(config),

@@ -8,6 +8,7 @@ from shardwright.ir.program import FlatInstruction, Program
 from shardwright.ir.strategy import DeviceKind
 from shardwright.passes.memory.evaluation import evaluation_timeline
 from shardwright.passes.memory.resting import resting_usage
+from shardwright.passes.memory.snapshot import snapshot_bytes
 from shardwright.passes.memory.usage import Usage
 from shardwright.passes.memory.walk import Walk
 
@@ -25,17 +26,25 @@ class StagePlan:
     disk: int
     resident: int
     """The most on the device and the host together, which is what a rank holds in a CPU run."""
+    snapshot: int = 0
+    """The part of `host` from which checkpoints are written in the background."""
 
 
-def plan_memory(program: Program, device: DeviceKind, moments: int) -> list[StagePlan]:
+def plan_memory(
+    program: Program, device: DeviceKind, moments: int, background_saves: bool = False
+) -> list[StagePlan]:
     """`moments` is the number of tensors that the optimizer keeps for each parameter."""
-    return list(_plans(program, device, moments))
+    return list(_plans(program, device, moments, background_saves))
 
 
-def _plans(program: Program, device: DeviceKind, moments: int) -> Iterator[StagePlan]:
+def _plans(
+    program: Program, device: DeviceKind, moments: int, background_saves: bool
+) -> Iterator[StagePlan]:
     buffers = staging(program)
     for index, stage in enumerate(program.stages):
+        snapshot = snapshot_bytes(program, stage, moments) if background_saves else 0
         resting = resting_usage(program, stage, buffers, device, moments)
+        resting = resting._replace(host=resting.host + snapshot)
         timeline = list(Walk(program, stage, resting, buffers.page, device))
         timeline += evaluation_timeline(program, index, resting, buffers.page, device)
         usages = [usage for _, usage in timeline]
@@ -45,4 +54,5 @@ def _plans(program: Program, device: DeviceKind, moments: int) -> Iterator[Stage
             host=max(usage.host for usage in usages),
             disk=max(usage.disk for usage in usages),
             resident=max(usage.device + usage.host for usage in usages),
+            snapshot=snapshot,
         )

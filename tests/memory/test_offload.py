@@ -122,14 +122,14 @@ def with_a_full_disk_from_the_start(train):
 
 
 def with_no_room_for_the_checkpoint(train):
-    run = importlib.import_module("runtime.run").Run
-    save = run._save
+    keeper = importlib.import_module("runtime.checkpoint.keeper").Checkpoints
+    save = keeper.save
 
     def limited(self):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         save(self)
 
-    run._save = limited
+    keeper.save = limited
     train()
 
 

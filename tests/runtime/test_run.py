@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from shardwright.backends.runtime import checkpoint
+from shardwright.backends.runtime.checkpoint.checksums import write_checksums, write_summed
 from shardwright.backends.runtime.errors import UsageError
 from shardwright.backends.runtime.lock import lock_run
 from tests.runtime import toy
@@ -120,7 +121,8 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
 
     out = toy.write_program(tmp_path)
     run_program(out, "--stop-after", 0)
-    (out / "run/checkpoints/step-0/.metadata").write_bytes(pickle.dumps(Payload()))
+    folder = out / "run/checkpoints/step-0"
+    write_checksums(folder, write_summed(folder / ".metadata", pickle.dumps(Payload())))
     assert "open`, which is not allowed" in refusal(out)
     assert not (tmp_path / "touched").exists()
 

@@ -1,85 +1,22 @@
-"""RUN/checkpoints/step-N/: tensors under the model's own names, and checkpoint.json beside them.
+"""RUN/checkpoints/: which steps it holds, and which of them stay."""
 
-`storage` is imported where it is used, since torch.distributed.checkpoint holds 48 MB.
-"""
-
+import itertools
 import json
-import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from ..boxes import whole_box
-from ..errors import DiskError, UsageError
-from ..mesh import Mesh
-from ..stores import Piece
-
-VERSION = 1
-RECORD = "checkpoint.json"
+from ..errors import UsageError
+from .files import partial_name, sync_folder
+from .reader import RECORD, CheckpointReader, DamagedCheckpoint
 
 
-class DamagedCheckpoint(UsageError):
-    def __init__(self, path: Path, cause: Exception) -> None:
-        super().__init__(
-            f"checkpoint {path.name} is damaged: {cause}",
-            at=str(path),
-            help="restore it from a copy, or move it away",
-        )
-
-
-class CheckpointReader:
-    """One checkpoint, written in any layout. Reading needs no process group and runs no code."""
-
-    record: dict[str, Any]
-    """The contents of checkpoint.json."""
-    tensors: Mapping[str, Any]
-    """Each stored tensor's metadata: its `.size` and its `.properties.dtype`."""
-    weights: Mapping[str, Any]
-    """The same for the model's tensors alone, in the model's order."""
-
-    def __init__(self, path: Path) -> None:
-        from .storage import read_metadata
-
-        self.path = path = Path(path)
-        try:
-            self.record = json.loads((path / RECORD).read_text(encoding="utf-8"))
-            if (version := self.record["version"]) != VERSION:
-                raise UsageError(
-                    f"the checkpoint has format {version}, but this program reads {VERSION}",
-                    at=str(path),
-                    help="use the release of Shardwright that wrote it",
-                )
-            self._metadata = read_metadata(path)
-            self.tensors = self._metadata.state_dict_metadata
-            self.weights = {name: self.tensors[name] for name in self.record["weights"]}
-            self.step: int = self.record["step"]
-        except UsageError:
-            raise
-        except Exception as cause:  # a broken pickle can raise nearly anything
-            raise DamagedCheckpoint(path, cause) from cause
-
-    def read(self, name: str) -> Tensor:
-        """One whole tensor, on the CPU."""
-        stored = self.tensors[name]
-        tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
-        self.read_into([Piece(name, stored.size, [whole_box(stored.size)], tensor.view(-1))])
-        return tensor
-
-    def read_into(self, pieces: Iterable[Piece]) -> None:
-        from .storage import read_pieces
-
-        try:
-            read_pieces(self.path, self._metadata, pieces)
-        except DiskError:  # the fault is in where they go
-            raise
-        except Exception as cause:
-            raise DamagedCheckpoint(self.path, cause) from cause
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step}"
 
 
 def list_checkpoints(run: Path) -> dict[int, Path]:
@@ -89,15 +26,23 @@ def list_checkpoints(run: Path) -> dict[int, Path]:
     return dict(sorted(steps.items()))
 
 
+def run_folder(path: Path) -> Path:
+    """A program's folder stands for the run in its default place."""
+    is_program = (path / "train.py").is_file() and not (path / "checkpoints").is_dir()
+    return path / "run" if is_program else path
+
+
 def open_newest(run: Path) -> tuple[CheckpointReader | None, list[DamagedCheckpoint]]:
-    """The newest whole checkpoint, and what is wrong with any newer ones.
+    """The newest checkpoint whose weights are whole, and what is wrong with any newer ones.
 
     A run with nothing but damaged checkpoints is an error: it must not pass for a new run.
     """
     damaged: list[DamagedCheckpoint] = []
     for path in reversed(list_checkpoints(run).values()):
         try:
-            return CheckpointReader(path), damaged
+            reader = CheckpointReader(path)
+            reader.verify(reader.weights)
+            return reader, damaged
         except DamagedCheckpoint as error:
             damaged.append(error)
     if damaged:
@@ -105,74 +50,85 @@ def open_newest(run: Path) -> tuple[CheckpointReader | None, list[DamagedCheckpo
     return None, []
 
 
+def open_checkpoint(run: Path, step: int | None = None) -> CheckpointReader:
+    """A run's checkpoint at `step`, or its newest whole one."""
+    if step is not None:
+        return CheckpointReader(find_checkpoint(run, step))
+    newest, damaged = open_newest(run)
+    for error in damaged:
+        print(f"warning: {error.message}; passing over it", file=sys.stderr)
+    if newest is None:
+        raise _no_checkpoint(run)
+    return newest
+
+
 def find_checkpoint(run: Path, step: int | None = None) -> Path:
     """The folder of a run's checkpoint at `step`, or of its newest whole one."""
     run = Path(run)
-    saved = list_checkpoints(run)
     if step is None:
-        newest, damaged = open_newest(run)
-        for error in damaged:
-            print(f"warning: {error.message}; passing over it", file=sys.stderr)
-        if newest:
-            return newest.path
-    elif step in saved:
-        return saved[step]
-    elif saved:
+        return open_checkpoint(run).path
+    if not (saved := list_checkpoints(run)):
+        raise _no_checkpoint(run)
+    if step not in saved:
         raise UsageError(
             f"the run has no checkpoint at step {step}",
             at=str(run),
             help="the saved steps are " + ", ".join(map(str, saved)),
         )
-    raise UsageError(
+    return saved[step]
+
+
+def _no_checkpoint(run: Path) -> UsageError:
+    return UsageError(
         "the folder holds no checkpoint" if run.is_dir() else "there is no such run folder",
         at=str(run),
         help="name the folder that train.py wrote to: OUT/run, unless it was given --run-dir",
     )
 
 
-def write_checkpoint(
-    mesh: Mesh, run: Path, pieces: Iterable[Piece], record: Mapping[str, Any], *, keep: int
-) -> None:
-    """Called by all ranks. The folder gets its name once it is whole; only then do old ones go."""
-    from .storage import write_pieces
-
-    final = run / "checkpoints" / f"step-{record['step']}"
-    partial = _partial(final)
-    try:
-        write_pieces(partial, pieces, alone=mesh.size == 1)
-        with mesh.together():
-            if mesh.rank == 0:
-                _publish(partial, final, record)
-                for old in list(list_checkpoints(run).values())[:-keep]:
-                    shutil.rmtree(old.rename(_partial(old)))
-    except DiskError:
-        shutil.rmtree(partial, ignore_errors=True)  # it may be what fills the disk
-        raise
+def best_checkpoint(run: Path) -> tuple[float, int] | None:
+    """The lowest evaluation loss that a checkpoint records, and its step."""
+    losses = []
+    for step, path in list_checkpoints(run).items():
+        with suppress(OSError, ValueError, KeyError, TypeError):  # it has none, or is damaged
+            losses.append((float(json.loads((path / RECORD).read_bytes())["eval_loss"]), step))
+    return min(losses, default=None)
 
 
-def _publish(partial: Path, final: Path, record: Mapping[str, Any]) -> None:
-    from .storage import unwritable
+@dataclass(frozen=True)
+class Retention:
+    """The `checkpoint` settings of the same names."""
 
-    try:
-        with (partial / RECORD).open("w", encoding="utf-8") as file:
-            json.dump({"version": VERSION, **record}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.rename(final)
-    except OSError as error:
-        raise unwritable(partial, error) from None
+    keep: int
+    keep_every: int | None = None
+    keep_best: bool = False
+
+    def prune(self, run: Path) -> None:
+        best = best_checkpoint(run) if self.keep_best else None
+        for step, path in list(list_checkpoints(run).items())[: -self.keep]:
+            is_milestone = self.keep_every and step % self.keep_every == 0
+            if not (is_milestone or (best and step == best[1])):
+                _remove(path.rename(partial_name(path)))  # a kill leaves no half under its name
 
 
-def tidy_checkpoints(run: Path, step: int) -> None:
-    """Make way for a run that goes on from `step`: drop unfinished saves, rename damaged ones."""
-    for partial in (run / "checkpoints").glob(_partial(Path("step-*")).name):
-        shutil.rmtree(partial)
-    for later, path in list_checkpoints(run).items():
+def tidy_checkpoints(run: Path, step: int, damaged: Container[int] | None = None) -> None:
+    """Make way for a run that goes on from `step`: drop unfinished saves, set later ones aside.
+
+    `damaged` are the steps to label so; by default, all later ones.
+    """
+    for partial in (run / "checkpoints").glob(partial_name(Path("step-*")).name):
+        _remove(partial)
+    for later, path in reversed(list_checkpoints(run).items()):
         if later > step:
-            aside = path.with_name(f"{path.name}.damaged")
-            shutil.rmtree(aside, ignore_errors=True)
-            path.rename(aside)
+            label = "damaged" if damaged is None or later in damaged else "abandoned"
+            numbered = (f"{label}-{number}" for number in itertools.count(2))
+            names = (path.with_suffix(f".{end}") for end in itertools.chain([label], numbered))
+            path.rename(next(name for name in names if not name.exists()))
+            sync_folder(path.parent)
 
 
-def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
+def _remove(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
+    else:
+        shutil.rmtree(folder)

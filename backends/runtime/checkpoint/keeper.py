@@ -1,90 +1,188 @@
 """Where a run starts from, and when it saves."""
 
+import importlib
+import json
+import math
+import sys
+import time
 from pathlib import Path
 
-from ..errors import UsageError, writing_to
+from ..errors import DiskError, Problem, writing_to
 from ..initial import InitialWeights
 from ..launch import Options
 from ..mesh import Mesh
 from ..state import State
-from .folders import (
-    CheckpointReader,
-    list_checkpoints,
-    open_newest,
-    tidy_checkpoints,
-    write_checkpoint,
-)
+from ..stores import Piece
+from .division import own_pieces
+from .folders import Retention, best_checkpoint, list_checkpoints, tidy_checkpoints
+from .origin import Origin, Start
+from .reader import DamagedCheckpoint
+from .save import Save
+from .search import Search, check_shared
+from .settings import check_checkpoint, wants_background
+from .snapshot import Snapshot
 
 
 class Checkpoints:
-    """All ranks call each method together."""
+    """All ranks call each method together, between steps."""
 
     def __init__(self, mesh: Mesh, state: State, options: Options) -> None:
         self._mesh, self._state, self._options = mesh, state, options
         self._folder = options.run_dir
+        self._settings = state.settings["checkpoint"]
+        self._pieces = own_pieces(mesh, state.held())
+        self._snapshot: Snapshot | None = None
+        self._pending: Save | None = None
         self._saved_step: int | None = None
+        self._saved_at = time.monotonic()
+        self._eval_loss: float | None = None
+        """The present step's, if it has one."""
+        self._best_loss = math.inf
 
     def start(self) -> None:
-        """Resume from the newest whole checkpoint, or else read the starting weights."""
-        mesh, state, options = self._mesh, self._state, self._options
+        """Resume from a checkpoint, or else read the starting weights."""
+        mesh, search = self._mesh, Search(self._mesh)
+        check_checkpoint(self._state.settings)
+        check_shared(mesh, self._folder)
+        origin = Origin(search, self._folder, self._settings)
+        start = origin.choose()
         with mesh.together():
-            checkpoint, damaged = open_newest(self._folder)
-            for error in damaged:
-                mesh.print(f"warning: {error.message}; passing over it")
-            if checkpoint:
-                notes = state.restore(checkpoint, allow_data_change=options.allow_data_change)
-                mesh.print("\n  ".join([f"Resuming from {checkpoint.path}", *notes]))
-                self._saved_step = state.step
-            initial = InitialWeights(options.program, state.settings)
-            state.model.initialise(initial, resuming=checkpoint is not None)
-        newest = mesh.max(state.step)
-        with mesh.together():
-            if state.step != newest:
-                raise UsageError(
-                    f"rank {mesh.rank} cannot see the checkpoint of step {newest}",
-                    at=str(self._folder),
-                    help="pass --run-dir with a folder that all machines share",
-                )
+            self._read(start)
+            is_saved = start.is_own and self._is_listed(start)
+        self._go_on(search, is_saved=is_saved)
+        if start.is_own and not is_saved:  # It was set aside, so a restart would not find it.
+            self.save()
         with mesh.together():
             if mesh.rank == 0:
                 with writing_to(self._folder):
-                    tidy_checkpoints(self._folder, state.step)
+                    origin.write()
+        if self._saves_in_background():
+            self._snapshot = Snapshot(self._pieces, mesh.device)
+            if mesh.rank == 0:  # In the thread, the import would hold training up.
+                importlib.import_module(".storage", __package__)
+        self._saved_at = time.monotonic()
 
     def after_step(self, eval_loss: float | None) -> None:
-        """Save, if that is due."""
-        every = self._state.settings["checkpoint"]["every"]
-        if every and self._state.step % every == 0:
+        """Start a save, if that is due. Raises the failure of one that ran in the background."""
+        self._eval_loss = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
+        if self._pending and self._pending.can_finish():
+            self._finish()
+        if not self._is_due(is_evaluated=eval_loss is not None):
+            return
+        if self._snapshot:
+            self._finish()  # The one before still reads the snapshot.
+            self._begin(self._snapshot.take()).start()
+        else:
             self.save()
+        self._saved_at = time.monotonic()
 
     def save(self) -> None:
         """Returns once the present step's checkpoint is published."""
-        state = self._state
-        if self._saved_step != state.step:
-            keep = state.settings["checkpoint"]["keep"]
-            write_checkpoint(self._mesh, self._folder, state.pieces(), state.record(), keep=keep)
-            self._saved_step = state.step
+        self._finish()
+        if self._saved_step != self._state.step:
+            self._begin(self._pieces)
+            self._finish()
 
     def roll_back(self, to: int) -> int | None:
-        """Restore the newest whole checkpoint at or before step `to`, and return its step."""
-        mesh, state = self._mesh, self._state
-        saved = [path for step, path in list_checkpoints(self._folder).items() if step <= to]
-        if not saved:
+        """Restore the newest whole checkpoint at or before step `to`, and return its step.
+
+        Later ones are set aside. If there is none, nothing changes.
+        """
+        self._finish()
+        search = Search(self._mesh)
+        if (checkpoint := search.newest(self._folder, at_most=to)) is None:
             return None
-        with mesh.together():
-            state.restore(CheckpointReader(saved[-1]), allow_data_change=True)
-            for bucket in state.model.buckets:
+        with self._mesh.together():
+            try:
+                self._state.restore(checkpoint, allow_data_change=True)
+            except DamagedCheckpoint as error:  # Only a part is restored, which must not be saved.
+                raise DiskError(error.message, at=error.at, help=error.help) from None
+            for bucket in self._state.model.buckets:
                 bucket.round_masters()
-        with mesh.together():
-            if mesh.rank == 0:
-                tidy_checkpoints(self._folder, state.step)
-        self._saved_step = state.step
-        return state.step
+        self._go_on(search, is_saved=True)
+        return self._state.step
 
     def close(self) -> None:
         """Wait for a background save. It does not communicate, so it is safe on every way out."""
+        if (pending := self._pending) and (error := pending.leave()):
+            cause = error.message if isinstance(error, Problem) else repr(error)
+            print(f"warning: step {pending.step} was not saved: {cause}", file=sys.stderr)
 
     @property
     def newest(self) -> Path | None:
-        """The checkpoint that this run last saved, or resumed from."""
-        step = self._saved_step
-        return None if step is None else list_checkpoints(self._folder)[step]
+        """The run's last published checkpoint."""
+        saved = list_checkpoints(self._folder)
+        return saved[max(saved)] if saved else None
+
+    def _read(self, start: Start) -> None:
+        state, checkpoint = self._state, start.checkpoint
+        if checkpoint and start.weights_only:
+            state.take_weights(checkpoint)
+            self._mesh.print(f"Starting from the weights of {checkpoint.path}")
+        elif checkpoint:
+            notes = state.restore(checkpoint, allow_data_change=self._options.allow_data_change)
+            self._mesh.print("\n  ".join([f"Resuming from {checkpoint.path}", *notes]))
+        initial = InitialWeights(self._options.program, state.settings)
+        state.model.initialise(initial, resuming=checkpoint is not None)
+
+    def _is_listed(self, start: Start) -> bool:
+        listed = list_checkpoints(self._folder).get(self._state.step)
+        return bool(listed and start.checkpoint and listed.samefile(start.checkpoint.path))
+
+    def _go_on(self, search: Search, *, is_saved: bool) -> None:
+        """Make the present state the run's latest."""
+        step = self._state.step
+        with self._mesh.together():
+            if self._mesh.rank == 0:
+                with writing_to(self._folder):
+                    tidy_checkpoints(self._folder, step if is_saved else step - 1, search.damaged)
+                best = best_checkpoint(self._folder) if self._settings["keep_best"] else None
+                self._best_loss = best[0] if best else math.inf
+        self._saved_step, self._eval_loss = step if is_saved else None, None
+
+    def _saves_in_background(self) -> bool:
+        settings, buckets = self._state.settings, self._state.model.buckets
+        if not wants_background(self._settings):
+            return False
+        offloads = any(b.optimizer_tier != "none" or b.owned_weights.offloaded for b in buckets)
+        if self._mesh.max(int(offloads)):
+            return False
+        compiled = json.loads((self._options.program / "settings.json").read_bytes())
+        if settings["memory"]["host_budget"] and not wants_background(compiled["checkpoint"]):
+            self._mesh.print(
+                "Training will wait for each save, since the plan for memory.host_budget has no "
+                "room for a copy. Compile with these checkpoint settings to plan one."
+            )
+            return False
+        return True
+
+    def _is_due(self, *, is_evaluated: bool) -> bool:
+        """Rank 0 alone reads the clock and knows the best loss."""
+        settings, step, loss = self._settings, self._state.step, self._eval_loss
+        if any(
+            every and step % every == 0 for every in (settings["every"], settings["keep_every"])
+        ):
+            return True
+        minutes, compares = settings["every_minutes"], settings["keep_best"] and is_evaluated
+        if not (minutes or compares):
+            return False
+        is_late = minutes and time.monotonic() - self._saved_at >= 60 * minutes
+        is_best = compares and loss is not None and loss < self._best_loss
+        return bool(self._mesh.max(int(self._mesh.rank == 0 and bool(is_late or is_best))))
+
+    def _begin(self, pieces: list[Piece]) -> Save:
+        record = self._state.record() | {"eval_loss": self._eval_loss}
+        retention = Retention(*(self._settings[key] for key in ("keep", "keep_every", "keep_best")))
+        if self._eval_loss is not None:
+            self._best_loss = min(self._best_loss, self._eval_loss)
+        self._pending = Save(self._mesh, self._folder, pieces, record, retention)
+        return self._pending
+
+    def _finish(self) -> None:
+        if self._pending:
+            try:
+                self._pending.finish()
+            except DiskError:
+                self._pending = None  # It is reported, and its thread has ended.
+                raise
+            self._saved_step, self._pending = self._pending.step, None

@@ -1,50 +1,65 @@
-"""Boxes of named tensors, written and read through torch.distributed.checkpoint."""
+"""torch.distributed.checkpoint's index of a folder, and reading boxes through it."""
 
 import math
 import pickle
-import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import (
     create_read_items_for_chunk_list,
 )
 
 from ..boxes import Box
-from ..errors import DiskError
 from ..stores import Part, Piece
+from .checksums import Span, write_checksums, write_summed
+from .chunks import Chunk, write_chunks
+from .reader import INDEX
+
+_INDEX_VERSION = "1.0.0"
 
 
 def write_pieces(folder: Path, pieces: Iterable[Piece], *, alone: bool) -> None:
-    """Called by all ranks. A box that several of them hold is written by one."""
-    writer = _Writer(folder, per_thread_copy_ahead=0)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said of `no_dist`
-        try:
-            dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), no_dist=alone)
-        except dcp.CheckpointException as error:  # raised on all ranks, with each one's failure
-            cause, _ = next(iter(error.failures.values()))
-            if not isinstance(cause, DiskError | OSError):
-                raise
-            problem = cause if isinstance(cause, DiskError) else unwritable(folder, cause)
-            problem.is_shared = True
-            raise problem from None
+    """Tensors alone, with no record and no run around them. Unless `alone`, all ranks call it."""
+    rank = 0 if alone else dist.get_rank()
+    by_rank = [write_chunks(folder, rank, pieces)] * (1 if alone else dist.get_world_size())
+    if not alone:
+        dist.all_gather_object(by_rank, by_rank[0])
+    if rank == 0:
+        write_checksums(folder, write_index(folder, (c for chunks in by_rank for c in chunks)))
+    if not alone:
+        dist.barrier()
 
 
-def unwritable(folder: Path, cause: OSError) -> DiskError:
-    return DiskError(
-        f"cannot write the checkpoint: {cause.strerror or cause}",
-        at=str(folder.parent),
-        note="the earlier checkpoints are untouched, and the run goes on from the last one",
-        help="free that disk, or lower checkpoint.keep",
-    )
+def write_index(folder: Path, chunks: Iterable[Chunk]) -> dict[Span, int]:
+    """Returns its checksum and the chunks'. Of a box that several ranks wrote, the first counts."""
+    tensors: dict[str, Any] = {}
+    places, checksums = {}, {}
+    for chunk in chunks:
+        if chunk.name not in tensors:
+            properties = TensorProperties(getattr(torch, chunk.dtype))
+            tensors[chunk.name] = dcp.TensorStorageMetadata(properties, torch.Size(chunk.shape), [])
+        if (index := MetadataIndex(chunk.name, chunk.offsets)) not in places:
+            tensors[chunk.name].chunks.append(_chunk(chunk))
+            places[index], checksums[chunk.span] = _StorageInfo(*chunk.span), chunk.checksum
+    metadata = dcp.Metadata(tensors, storage_data=places, version=_INDEX_VERSION)
+    return checksums | write_summed(folder / INDEX, pickle.dumps(metadata))
+
+
+def stored_spans(metadata: dcp.Metadata) -> dict[str, list[Span]]:
+    """Where each tensor's boxes lie."""
+    spans = defaultdict(list)
+    for index, place in metadata.storage_data.items():
+        spans[index.fqn].append(Span(place.relative_path, place.offset, place.length))
+    return dict(spans)
 
 
 def read_pieces(folder: Path, metadata: dcp.Metadata, pieces: Iterable[Piece]) -> None:
@@ -57,7 +72,7 @@ def read_pieces(folder: Path, metadata: dcp.Metadata, pieces: Iterable[Piece]) -
 
 def read_metadata(folder: Path) -> dcp.Metadata:
     """The index of a folder, checked against its files, and read without running code from it."""
-    with (folder / ".metadata").open("rb") as file:
+    with (folder / INDEX).open("rb") as file:
         metadata: dcp.Metadata = _MetadataUnpickler(file).load()
     for name, stored in metadata.state_dict_metadata.items():
         if not isinstance(stored, dcp.TensorStorageMetadata):
@@ -95,52 +110,6 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Writer(dcp.FileSystemWriter):
-    def storage_meta(self) -> None:
-        """Leave the folder's path and a random id out of the index."""
-
-    def write_data(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().write_data(*args, **kwargs)
-        except RuntimeError as error:  # torch.save hides a failed write behind its own clean-up
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
-
-
-class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: Iterable[Piece]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._items: list[dcp.WriteItem] = []
-        self._places: dict[MetadataIndex, tuple[Part, Box]] = {}
-        self._scratch = torch.empty(0, dtype=torch.uint8)
-        for piece in pieces:
-            part, shape = piece.part, torch.Size(piece.shape)
-            for box in piece.boxes:
-                index = MetadataIndex(piece.name, box.offsets)
-                data = TensorWriteData(_chunk(box), TensorProperties(part.store.dtype), shape)
-                self._items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-                self._places[index] = part, box
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan(self._items)
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        """The writer is done with a tensor before it asks for the next, but keeps all to the end.
-
-        So each is a view of memory that exists anyway or is reused. Through DLPack the view is a
-        storage of its own, which the writer would otherwise copy.
-        """
-        part, box = self._places[index]
-        with part.open("r") as flat:
-            values = box.view(flat)
-        if not (values.is_cpu and values.is_contiguous()):
-            if len(self._scratch) < values.nbytes:
-                self._scratch = self._scratch.new_empty(max(values.nbytes, 2 * len(self._scratch)))
-            values = self._scratch[: values.nbytes].view(values.dtype).view(box.sizes).copy_(values)
-        return torch.from_dlpack(values)
-
-
 class _LoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(self, metadata: dcp.Metadata, pieces: Iterable[Piece]) -> None:
         super().__init__()
@@ -165,5 +134,5 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         self._open.close()
 
 
-def _chunk(box: Box) -> dcp.ChunkStorageMetadata:
+def _chunk(box: Box | Chunk) -> dcp.ChunkStorageMetadata:
     return dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))

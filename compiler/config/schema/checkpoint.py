@@ -11,12 +11,14 @@ class CheckpointConfig:
     """Steps between checkpoints. One is always saved when the run stops."""
     every_minutes: Positive | None = None
     """Minutes between checkpoints."""
+    background: bool = True
+    """Periodic saves are written from a copy in host memory, while training goes on."""
     keep: Count = 3
     """How many of the newest checkpoints stay on disk."""
     keep_every: Count | None = None
-    """Checkpoints at multiples of this step are never deleted."""
+    """A checkpoint is saved at each multiple of this step, and never deleted."""
     keep_best: bool = False
-    """The checkpoint with the lowest evaluation loss is never deleted."""
+    """The step with the lowest evaluation loss so far is saved, and kept."""
     load: InputPath | None = None
     """Resume from this checkpoint."""
     init_from: InputPath | None = None
