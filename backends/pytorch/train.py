@@ -10,7 +10,11 @@ from shardwright.ir.program import Program
 def emit_train(program: Program) -> str:
     probes = ["stage.watch"] if watched_modules(program) else []
     probes += ["Evaluation(mesh, state, evaluating)"] if program.evaluation else []
-    has = {"": True, "evaluation": bool(program.evaluation), "probes": bool(probes)}
+    return fill_template(probes, evaluates=bool(program.evaluation))
+
+
+def fill_template(probes: list[str], *, evaluates: bool) -> str:
+    has = {"": True, "evaluation": evaluates, "probes": bool(probes)}
     template = resources.files(__package__).joinpath("train.py.template").read_text("utf-8")
     lines = (line.partition("  #: ") for line in template.splitlines())
     text = "".join(f"{code}\n" for code, _, needed in lines if has[needed])

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from shardwright.backends import pytorch, runtime
+from shardwright.backends import runtime
+from shardwright.backends.pytorch.train import fill_template
 from shardwright.backends.runtime.checkpoint import CheckpointReader, find_checkpoint
 from shardwright.compiler.config.schema import Config
 from shardwright.ir.extents import Staging
@@ -90,7 +91,7 @@ def write_program(out, settings=None, **parallel):
     layout = make_layout(**parallel)
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(runtime.__file__).parent, out / "runtime", ignore=ignore)
-    shutil.copy(Path(pytorch.__file__).with_name("train.py.template"), out / "train.py")
+    (out / "train.py").write_text(fill_template([], evaluates=False))
     shutil.copy(toy_stages.__file__, out / "stages.py")
     world_size = int(np.prod([size for _, size in layout["mesh"]]))
     (out / "manifest.json").write_text(json.dumps({"world_size": world_size}))
