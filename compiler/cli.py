@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 
-from shardwright.compiler.commands import Parser, check, compile, export, run
+from shardwright.compiler.commands import Parser, check, compile, data, export, run
 from shardwright.ir.diagnostics import UserError, nearest
 
 Command = Callable[[str, list[str]], int]
@@ -18,6 +18,7 @@ Command = Callable[[str, list[str]], int]
 COMMANDS: dict[str, Command] = {
     "compile": compile.main,
     "run": run.main,
+    "data": data.main,
     "export": export.main,
     "check": check.main,
 }

@@ -1,21 +1,30 @@
-"""The training data at compile time: text becomes token files, and token files are checked."""
+"""The data at compile time: text and records become token files, and all of it is checked."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 
-from shardwright.backends.runtime.data import tokens
+from shardwright.backends.runtime.data import dataset, opening
+from shardwright.backends.runtime.data.documents import Documents
+from shardwright.backends.runtime.data.formats import find_files
+from shardwright.backends.runtime.data.tokens import Corpus
 from shardwright.backends.runtime.errors import UsageError
-from shardwright.compiler.config.schema import Config
-from shardwright.compiler.text import read_text
+from shardwright.compiler.config.keys import KEY_TYPES
+from shardwright.compiler.config.schema import Config, DataConfig
+from shardwright.compiler.data_text import describe_data, name_files
+from shardwright.compiler.dataset import find_modules, with_absolute_paths
+from shardwright.compiler.models.user_module import FolderImports
+from shardwright.compiler.tokenise.conversion import Conversion
 from shardwright.ir.diagnostics import Location, UserError
 
 VERSION = 1
-BYTE_VALUES = 256
+SCAN_LIMIT = 2**28
+"""Up to this many tokens are checked against the vocabulary; the rest, as they are read."""
 
 
 @dataclass(frozen=True)
@@ -23,128 +32,118 @@ class PreparedData:
     entry: dict[str, Any]
     """For settings.json. Its `files` are relative to the program's folder, or absolute."""
     files: dict[str, Path]
-    """Token files in the scratch folder, by their place in the program's folder."""
+    """Files in the scratch folder, by their place in the program's folder."""
     description: str
     warnings: list[str]
-
-
-@dataclass(frozen=True)
-class _Tokenizer:
-    name: str
-    encode: Callable[[str], np.ndarray]
-    end_of_text: int | None = None
-
-    def stream(self, text: Iterable[str]) -> Iterator[np.ndarray]:
-        yield from map(self.encode, text)
-        if self.end_of_text is not None:
-            yield np.array([self.end_of_text])
-
-
-_BYTES = _Tokenizer("bytes as tokens", lambda text: np.frombuffer(text.encode(), np.uint8))
+    dataset: dict[str, Any] | None = None
+    """`data.dataset`, with its paths made absolute."""
 
 
 def prepare_data(
-    config: Config, *, vocab: int, model_tokenizer: str | None, scratch: Path
+    config: Config,
+    *,
+    vocab: int,
+    model_tokenizer: str | None,
+    scratch: Path,
+    folder: Path = Path(),
 ) -> PreparedData:
-    """Tokenise `data.path` into `scratch` where it is text, and check that it fits the model."""
+    """Put what the program needs in `scratch`, and open it there as the program will.
+
+    `folder` is the config's, where `data.dataset` is imported from.
+    """
+    data, copies = config.data, scratch / dataset.FOLDER
+    _check_settings(data)
+    with as_user_errors("data.path", {copies: folder}):
+        groups = _find(data.path, "data.path")
+        held_out = [path for group in _find(config.eval.path, "eval.path") for path in group]
+        paths = [path for group in groups for path in group]
+        opening.check_weights(data.weights, len(groups))
+        is_built_in = not (paths or data.dataset is not None)
+        texts = Conversion(config, vocab, model_tokenizer, scratch)
+        names = texts.convert([*paths, *held_out], with_built_in=is_built_in)
+        entry = {
+            "version": VERSION,
+            "files": [names[None]] if is_built_in else [names[path] for path in paths],
+            "groups": [len(group) for group in groups],
+            "held_out": [names[path] for path in held_out],
+            "end_of_text": texts.end_of_text,
+        }
+        origin = name_files(paths) or "the built-in text"
+        arguments = with_absolute_paths(data.dataset, folder.absolute())
+        if arguments is not None:
+            _copy(find_modules(arguments, folder), folder, copies)
+            origin = arguments["_target_"]
+        elif is_built_in or any(path in texts.written for path in paths):
+            origin += f" ({texts.tokenizer.name})"
+
+        settings = asdict(config)
+        settings["data"] |= {"prepared": entry, "dataset": arguments}
+        imports = FolderImports(copies.resolve()) if arguments else nullcontext()
+        with imports, texts.blaming_the_text():
+            sources = opening.open_sources(scratch, settings, vocab)
+        description = describe_data(origin, sources, opening.combine(sources, settings), data)
+        _check_and_index([*sources.training, sources.held_out], scratch)
+    if set(map(Path.resolve, paths)) & set(map(Path.resolve, held_out)):
+        texts.warnings.append("eval.path names a file that is also trained on")
+    made = [
+        path for name in (opening.FOLDER, dataset.FOLDER) for path in scratch.glob(f"{name}/**/*")
+    ]
+    files = {path.relative_to(scratch).as_posix(): path for path in sorted(made) if path.is_file()}
+    return PreparedData(entry, files, description, texts.warnings, arguments)
+
+
+@contextmanager
+def as_user_errors(key: str, originals: dict[Path, Path] | None = None) -> Iterator[None]:
+    """The runtime's errors as the compiler's. Places in a copied folder name the original."""
     try:
-        return _prepare(config, vocab, model_tokenizer, scratch)
+        yield
     except UsageError as error:
-        at = Location(error.at) if error.at else None
+        place = error.at
+        for copy, original in (originals or {}).items():
+            place = place and place.replace(str(copy), str(original))
+        at = Location(place) if place and place not in KEY_TYPES else None
+        key = key if at else place or key
+        raise UserError(error.message, at=at, key=key, note=error.note, help=error.help) from None
+
+
+def _check_settings(data: DataConfig) -> None:
+    if data.dataset is not None and data.path is not None:
+        message = "`data.path` and `data.dataset` both name the data"
+        raise UserError(message, key="data.dataset", help="keep one of them")
+    if data.dataset is not None and data.overlong == "drop":
         raise UserError(
-            error.message, at=at, key="data.path", note=error.note, help=error.help
-        ) from None
-
-
-def _prepare(
-    config: Config, vocab: int, model_tokenizer: str | None, scratch: Path
-) -> PreparedData:
-    given = config.data.path
-    sources = [Path(path) for path in ([given] if isinstance(given, str) else given or ())]
-    if given == []:
-        raise UserError("the list of data files is empty", key="data.path", help="name a file")
-    texts: dict[Path | None, Iterable[str]] = {
-        source: read_text(source) for source in sources if not tokens.is_token_file(source)
-    }
-    if not sources:
-        texts[None] = (topics[name] for name in sorted(topics))
-
-    warnings = []
-    tokenizer = _BYTES
-    if not texts:
-        if config.data.tokenizer:
-            warnings.append("data.tokenizer is not used, since the data is tokenised already")
-    elif folder := config.data.tokenizer or model_tokenizer:
-        tokenizer = _load_tokenizer(folder, config.data.tokenizer or "the model's tokenizer")
-    elif config.model.hf and config.model.pretrained:
-        warnings.append("the pretrained model has no tokenizer, so it gets bytes as tokens")
-    if not sources and tokenizer is _BYTES and vocab < BYTE_VALUES:
-        warnings.append(f"the built-in text's bytes are taken modulo the vocabulary of {vocab}")
-        tokenizer = _Tokenizer(_BYTES.name, lambda text: _BYTES.encode(text) % vocab)
-
-    suffix = ".bin" if vocab <= 2**16 else ".u32"
-    files: dict[str, Path] = {}
-    written: dict[Path | None, str] = {}
-    for number, (source, text) in enumerate(texts.items()):
-        name = written[source] = f"data/tokens-{number}{suffix}"
-        files[name] = scratch / name
-        _write_tokens(files[name], tokenizer, text, vocab, str(source or "the built-in text"))
-    names = [written.get(source, str(source)) for source in sources] or [written[None]]
-
-    paths = [files.get(name, Path(name)) for name in names]
-    count = sum(path.stat().st_size // tokens.DTYPES[path.suffix].itemsize for path in paths)
-    origin = ", ".join(source.name for source in sources) or "the built-in text"
-    if written and count <= config.train.seq_len:  # name the text, not the scratch file
-        raise tokens.too_little_data(count, config.train.seq_len, origin)
-    corpus = tokens.Corpus(paths, vocab=vocab, seq_len=config.train.seq_len)
-
-    if len(sources) > 3:
-        origin = f"{len(sources)} files"
-    if texts:
-        origin += f" ({tokenizer.name})"
-    description = f"{origin}: {corpus.tokens:,} tokens, {corpus.samples:,} samples"
-    return PreparedData({"version": VERSION, "files": names}, files, description, warnings)
-
-
-def _write_tokens(
-    path: Path, tokenizer: _Tokenizer, text: Iterable[str], vocab: int, origin: str
-) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    position = 0
-    with path.open("wb") as file:
-        for chunk in tokenizer.stream(text):
-            if chunk.size and chunk.max() >= vocab:
-                error = tokens.beyond_vocabulary(chunk, position, vocab, origin)
-                if tokenizer is _BYTES:
-                    error.note = "with no tokenizer, each byte of the text is a token"
-                    error.help = f"set data.tokenizer, or use a vocabulary of {BYTE_VALUES} or more"
-                raise error
-            chunk.astype(tokens.DTYPES[path.suffix]).tofile(file)
-            position += chunk.size
-
-
-def _load_tokenizer(source: str, name: str) -> _Tokenizer:
-    from transformers import AutoTokenizer  # takes seconds, and bytes do not need it
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # its back ends raise errors of many types
-        raise UserError(
-            f"cannot load the tokenizer `{source}`",
-            key="data.tokenizer",
-            note=str(error).strip().partition("\n")[0],
-            help="give a hub name, or a folder that holds tokenizer.json",
-        ) from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        # From a folder with a model's config alone, transformers makes an empty tokenizer.
-        raise UserError(
-            f"the tokenizer `{source}` has no vocabulary",
-            key="data.tokenizer",
-            help="give a hub name, or a folder that holds tokenizer.json",
+            "`data.overlong=drop` would have to read all of `data.dataset` before the first step",
+            key="data.overlong",
+            help="leave the long items out of the dataset, or use `truncate`",
         )
+    if data.end_of_text is not None and not data.mask_documents:
+        message = "`data.end_of_text` has no effect with `data.mask_documents=false`"
+        raise UserError(message, key="data.end_of_text", help="leave it out")
 
-    def encode(text: str) -> np.ndarray:
-        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return np.array(ids, dtype=np.int64)
 
-    return _Tokenizer(name, encode, tokenizer.eos_token_id)
+def _find(given: str | list[str] | None, key: str) -> list[list[Path]]:
+    """The files of each item."""
+    if given == []:
+        raise UserError("the list of data files is empty", key=key, help="name a file")
+    groups = [find_files(name) for name in ([given] if isinstance(given, str) else given or ())]
+    for path, *_ in groups:
+        if not path.exists() and path.name.replace(".", "", 1).isdecimal():
+            help = "list only paths here, and their weights under `data.weights`"
+            raise UserError(f"`{path.name}` is not a file", key=key, help=help)
+    return groups
+
+
+def _copy(files: Iterable[Path], source: Path, destination: Path) -> None:
+    for path in files:
+        (copy := destination / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def _check_and_index(sources: Iterable[object], scratch: Path) -> None:
+    """Do here, once, what would make every launch take longer the more data there is."""
+    corpora = [source for source in sources if isinstance(source, Corpus)]
+    for corpus in corpora:
+        corpus.scan(SCAN_LIMIT // len(corpora))
+        for name, table in corpus.tables.items() if isinstance(corpus, Documents) else ():
+            (scratch / opening.FOLDER).mkdir(parents=True, exist_ok=True)
+            np.save(scratch / opening.FOLDER / name, table)

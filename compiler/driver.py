@@ -65,7 +65,11 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
         )
 
         data = prepare_data(
-            config, vocab=vocab, model_tokenizer=model.tokenizer, scratch=Path(scratch)
+            config,
+            vocab=vocab,
+            model_tokenizer=model.tokenizer,
+            scratch=Path(scratch),
+            folder=loaded.folder,
         )
         layout = describe_layout(lowered.program, vocab, model.entries)
         layout["tight_heap"] = needs_tight_heap(lowered.strategy, lowered.memory)
@@ -92,7 +96,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
 def _settings(loaded: LoadedConfig, strategy: Strategy, data: PreparedData) -> dict[str, Any]:
     settings = asdict(effective_config(loaded.config, strategy))
     del settings["out"]  # The folder can be moved.
-    settings["data"]["prepared"] = data.entry
+    settings["data"] |= {"prepared": data.entry, "dataset": data.dataset}
     return settings | {"compile_command": loaded.command}
 
 

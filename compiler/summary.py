@@ -135,7 +135,7 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
     config, model, strategy = compiled.config, compiled.model, compiled.lowered.strategy
     ranks, gpus = strategy.mesh.world_size, torch.cuda.device_count()
     yield from compiled.data.warnings
-    if model.pretrained and config.data.path is None:
+    if model.pretrained and not (config.data.path or config.data.dataset):
         yield "a pretrained model is trained on the built-in text; set data.path to use your own"
     if model.max_positions and config.train.seq_len > model.max_positions:
         yield f"train.seq_len is above the model's {model.max_positions} positions"

@@ -30,10 +30,10 @@ def construct_user_module(settings: Mapping[str, Any], folder: Path) -> Construc
             key=_KEY,
             help="name the class as in `module: {_target_: nets.Net}`",
         )
-    imports = _FolderImports(folder.resolve())
+    imports = FolderImports(folder.resolve())
     with imports:
         # Imported before recording starts, so that tensors at a file's top level are real.
-        for each in _targets(settings):
+        for each in targets_in(settings):
             try:
                 _check_name(each)
                 hydra.utils.get_object(each)
@@ -82,7 +82,7 @@ def _use_plain_layers(module: nn.Module) -> None:
                 each.use_kernels = False
 
 
-class _FolderImports:
+class FolderImports:
     """While entered, imports find a folder's modules first; outside, nothing sees them.
 
     Two configs in one process may each have a `nets.py`.
@@ -133,14 +133,14 @@ def _take_modules(packages: set[str]) -> dict[str, ModuleType]:
     return {name: sys.modules.pop(name) for name in names}
 
 
-def _targets(settings: object) -> Iterator[str]:
+def targets_in(settings: object) -> Iterator[str]:
     if isinstance(settings, Mapping):
         if isinstance(settings.get("_target_"), str):
             yield settings["_target_"]
         settings = list(settings.values())
     if isinstance(settings, list):
         for value in settings:
-            yield from _targets(value)
+            yield from targets_in(value)
 
 
 def _blame(error: BaseException, what: str, hint: str | None = None) -> UserError:

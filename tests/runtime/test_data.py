@@ -2,7 +2,6 @@
 
 import gzip
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from shardwright.compiler import text
 from shardwright.compiler.config.schema import Config, DataConfig, TrainConfig
 from shardwright.compiler.data import prepare_data
 from shardwright.ir.diagnostics import UserError
+from tests.data.support import OneRank
 
 TEXT = "Früh übt sich,\nwer ein  Meister\n\n werden will \u2603\n" * 20
 
@@ -29,7 +29,7 @@ def prepare(tmp_path):
         for name, content in files.items():
             if content is not None:
                 (tmp_path / name).write_bytes(content)
-        paths = [str(tmp_path / name) for name in files if not name.endswith(".idx")]
+        paths = [str(tmp_path / name) for name in files]
         config = Config(data=DataConfig(path=paths or None), train=TrainConfig(seq_len=8))
         scratch = tmp_path / "scratch"
         data = prepare_data(config, vocab=vocab, model_tokenizer=tokenizer, scratch=scratch)
@@ -92,25 +92,15 @@ def test_the_built_in_text_fits_any_vocabulary(prepare):
         ({"a.txt": None}, "No such file"),
         ({"a.txt": b"one\ntwo\ncaf\xe9 au lait"}, "a.txt:3"),
         ({"a.txt": "no byte-order mark".encode("utf-16-le")}, "zero byte"),
-        ({"a.bin": np.array([20240520, 1] + [0] * 300, dtype="<i4").tobytes()}, "llm.c"),
         ({"a.bin": b"\x93NUMPY" + bytes(40)}, "NumPy"),
-        ({"a.txt": gzip.compress(b"some text")}, "gzip"),
-        ({"records": b'{"text": "one"}\n{"text": "two"}\n'}, "JSON Lines"),
+        ({"a.bin": gzip.compress(b"some text")}, "gzip"),
+        ({"a.csv.gz": gzip.compress(b"a,b")}, "is a table"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_data_is_refused(prepare, files, message):
     with pytest.raises(UserError, match=re.escape(message)):
         prepare(files, vocab=128)
-
-
-class OneRank(SimpleNamespace):
-    """A mesh as the loader sees it."""
-
-    device = torch.device("cpu")
-
-    def __getitem__(self, name):
-        return getattr(self, name)
 
 
 def steps(corpus, *, dp=1, micro_batch=1, seed=0, shuffle=True):

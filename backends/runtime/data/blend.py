@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from ..seeds import derive
-from .source import Example, Shuffle, Source
+from .source import Example, Key, Source
 
 
 class Blend(Source):
@@ -28,11 +28,11 @@ class Blend(Source):
         self._sums = list(itertools.accumulate((int(s * scale) for s in shares), initial=0))
 
     def example(self, index: int) -> Example:
-        return self.draw(index, None)
+        return self.draw(index, (), shuffle=False)
 
-    def draw(self, position: int, shuffle: Shuffle) -> Example:
+    def draw(self, position: int, key: Key, shuffle: bool) -> Example:
         number, taken = self.locate(position)
-        return self.sources[number].draw(taken, shuffle and (*shuffle, "source", number))
+        return self.sources[number].draw(taken, (*key, "source", number), shuffle)
 
     def locate(self, position: int) -> tuple[int, int]:
         """The source whose turn it is, and how many turns it has had.
@@ -67,8 +67,8 @@ class Part(Source):
     def example(self, index: int) -> Example:
         return self._source.example(self._start + index)
 
-    def visit(self, index: int, occasion: tuple[int | str, ...]) -> Example:
-        return self._source.visit(self._start + index, occasion)
+    def visit(self, index: int, key: Key) -> Example:
+        return self._source.visit(self._start + index, key)
 
     def fingerprint(self) -> str:
         return f"{self._source.fingerprint()}[{self._start}:{self._start + self.samples}]"

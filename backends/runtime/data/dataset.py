@@ -15,7 +15,7 @@ import torch
 
 from ..errors import UsageError
 from ..seeds import derive
-from .source import IGNORED, Example, Source
+from .source import IGNORED, Example, Key, Source
 from .tokens import beyond_vocabulary
 
 FOLDER = "dataset"
@@ -62,9 +62,9 @@ class UserDataset(Source):
     def example(self, index: int) -> Example:
         return self.visit(index, ())
 
-    def visit(self, index: int, occasion: tuple[int | str, ...]) -> Example:
+    def visit(self, index: int, key: Key) -> Example:
         place = f"item {index} of `{self.name}`"
-        with self._running(f"cannot read {place}", *occasion, index):
+        with self._running(f"cannot read {place}", *key, index):
             item = self._items[index]
         try:
             ids, targets = _inputs_and_targets(item)

@@ -30,9 +30,12 @@ class Loader:
 
     def batch(self, step: int) -> Batch:
         """The batch at `position`."""
-        corpus = self.corpus
-        shuffle = (self._train["seed"],) if self._settings["data"]["shuffle"] else None
-        rows = self._read(corpus, self.position, lambda position: corpus.draw(position, shuffle))
+        corpus, key, shuffle = (
+            self.corpus,
+            (self._train["seed"],),
+            self._settings["data"]["shuffle"],
+        )
+        rows = self._read(corpus, self.position, lambda place: corpus.draw(place, key, shuffle))
         return self._batch(rows, step, corpus.masked)
 
     def advance(self) -> None:

@@ -10,8 +10,8 @@ from ..seeds import derive
 IGNORED = -100
 """A target that does not count in the loss."""
 
-Shuffle = tuple[int | str, ...] | None
-"""What an order is derived from. None takes the samples as they lie."""
+Key = tuple[int | str, ...]
+"""What random choices are derived from."""
 
 
 class Example(NamedTuple):
@@ -56,14 +56,14 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """Differs for data that gives other samples, and is the same wherever the data lies."""
 
-    def draw(self, position: int, shuffle: Shuffle) -> Example:
+    def draw(self, position: int, key: Key, shuffle: bool) -> Example:
         """The sample at a position of the endless run of epochs."""
         epoch, index = divmod(position, self.samples)
-        if shuffle is not None:
-            index = permute(index, self.samples, derive(*shuffle, "epoch", epoch))
-        return self.visit(index, (*(shuffle or ()), epoch))
+        if shuffle:
+            index = permute(index, self.samples, derive(*key, "epoch", epoch))
+        return self.visit(index, (*key, epoch))
 
-    def visit(self, index: int, occasion: tuple[int | str, ...]) -> Example:
+    def visit(self, index: int, key: Key) -> Example:
         """`example`, for data that may differ from one seed or epoch to the next."""
         return self.example(index)
 
