@@ -145,5 +145,6 @@ def _check_and_index(sources: Iterable[object], scratch: Path) -> None:
     for corpus in corpora:
         corpus.scan(SCAN_LIMIT // len(corpora))
         for name, table in corpus.tables.items() if isinstance(corpus, Documents) else ():
-            (scratch / opening.FOLDER).mkdir(parents=True, exist_ok=True)
-            np.save(scratch / opening.FOLDER / name, table)
+            if not (path := scratch / opening.FOLDER / name).exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                np.save(path, table)

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from contextlib import nullcontext
 from dataclasses import asdict
 from types import SimpleNamespace
 
@@ -74,6 +75,7 @@ class OneRank(SimpleNamespace):
     """A mesh as the loader sees it."""
 
     device = torch.device("cpu")
+    together = nullcontext
 
     def __getitem__(self, name):
         return getattr(self, name)
@@ -93,7 +95,7 @@ def load(folder, *, seq_len=4, batch=1, seed=0, vocab=1000, evaluation=(), **dat
     settings = asdict(config)
     settings["data"] |= {"prepared": prepared.entry, "dataset": prepared.dataset}
     loader = Loader(OneRank(dp=Axis()), open_corpus(program, settings, vocab), settings)
-    loader.description = prepared.description
+    loader.description, loader.settings = prepared.description, settings
     return loader
 
 

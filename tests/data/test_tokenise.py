@@ -1,6 +1,7 @@
 """`shardwright data`, and the same sources given to `compile`."""
 
 import gzip
+import itertools
 import json
 
 import pyarrow
@@ -50,7 +51,7 @@ def written(tmp_path, tokenizer):
         bounds = file.index.bounds(0, file.index.documents)
         return [
             tokenizer.decode(file.tokens[a:b][file.mask.counts(a, b) if counted else ...].tolist())
-            for a, b in zip(bounds, bounds[1:], strict=False)
+            for a, b in itertools.pairwise(bounds)
         ]
 
     return read

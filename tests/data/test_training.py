@@ -107,7 +107,7 @@ def dataset(tmp_path, monkeypatch):
         sys.modules.pop("mine", None)
         (tmp_path / "mine.py").write_text(
             f"import random, numpy, torch\nclass Items(torch.utils.data.{base}):\n"
-            f"    def __len__(self): return 2\n    def __getitem__(self, index): return {item}\n"
+            f"    __iter__ = None\n    def __len__(self): return 2\n    def __getitem__(self, index): return {item}\n"
         )
         return load(tmp_path, dataset={"_target_": "mine.Items"}, **settings)
 
@@ -142,7 +142,7 @@ def test_a_random_item_depends_on_the_seed_and_the_epoch_alone(dataset):
 @pytest.mark.parametrize(
     ("item", "base", "message"),
     [
-        ("1 / 0", "Dataset", "item 0 of `mine.Items`: ZeroDivisionError.*\n.*0/mine.py:4"),
+        ("1 / 0", "Dataset", "item 0 of `mine.Items`: ZeroDivisionError.*\n.*0/mine.py:5"),
         ("[1] * 6", "Dataset", "has 5 targets, but train.seq_len is 4"),
         ("[1, 1000]", "Dataset", "token 1000"),
         ("'text'", "Dataset", "not tokens"),
