@@ -84,16 +84,23 @@ for program in map(Path, sys.argv[1:]):
         seconds.append(time.process_time() - began)
     before = resident()
     tracemalloc.start()
-    kept = start(program)
+    loader = start(program)[0]
     allocated = tracemalloc.get_traced_memory()[1]
-    print(json.dumps([min(seconds), allocated, resident() - before]))
     tracemalloc.stop()
-    del kept
+    began = time.process_time()
+    for step in range(100):
+        loader.advance()
+        loader.batch(step)
+    each = (time.process_time() - began) / 800
+    print(json.dumps([min(seconds), allocated, resident() - before, each]))
+    del loader
 """
 
 
 def test_ten_times_the_corpus_takes_no_more_to_start(tmp_path):
-    """From opening the files to the first shuffled batch. `-s` prints the figures."""
+    """`-s` prints the seconds and the bytes allocated up to the first shuffled batch, then the
+    growth in resident bytes after 100 more, and the seconds for each of their samples.
+    """
     cases = {"packed": {"mask_documents": True}, "unpacked": {"pack": False, "overlong": "drop"}}
     programs = {}
     for documents in (10**6, 10**7):
@@ -112,8 +119,9 @@ def test_ten_times_the_corpus_takes_no_more_to_start(tmp_path):
     figures = dict(zip(programs, map(json.loads, output.splitlines()), strict=True))
     print(*figures.items(), sep="\n")
     for name in cases:
-        (seconds, allocated, _), (more_seconds, more_allocated, _) = (
+        (seconds, allocated, resident, _), (more_seconds, more_allocated, more_resident, _) = (
             figures[name, documents] for documents in (10**6, 10**7)
         )
         assert more_allocated < 1.1 * allocated
+        assert more_resident < resident + 2**23
         assert more_seconds < 3 * seconds

@@ -107,7 +107,8 @@ def dataset(tmp_path, monkeypatch):
         sys.modules.pop("mine", None)
         (tmp_path / "mine.py").write_text(
             f"import random, numpy, torch\nclass Items(torch.utils.data.{base}):\n"
-            f"    __iter__ = None\n    def __len__(self): return 2\n    def __getitem__(self, index): return {item}\n"
+            "    __iter__ = None\n    def __len__(self): return 2\n"
+            f"    def __getitem__(self, index): return {item}\n"
         )
         return load(tmp_path, dataset={"_target_": "mine.Items"}, **settings)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UsageError
-from .mapping import damaged, map_bytes, signature
+from .mapping import damaged, map_bytes, read, signature
 
 MAGIC = b"LOSSMASK"
 VERSION = 1
@@ -37,5 +37,5 @@ class LossMask:
             raise damaged(path, f"the loss mask does not have a bit for each of {length:,} tokens")
 
     def counts(self, start: int, stop: int) -> np.ndarray:
-        bits = np.unpackbits(self.bits[start // 8 : (stop + 7) // 8], bitorder="little")
+        bits = np.unpackbits(read(self.bits, start // 8, (stop + 7) // 8), bitorder="little")
         return bits[start % 8 :][: stop - start].view(bool)

@@ -2,12 +2,16 @@
 
 import errno
 import hashlib
+import mmap
 import resource
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import UsageError
+
+_HUGE_PAGE = 2**21
+"""The most that the system maps when one byte is touched."""
 
 
 def map_bytes(path: Path) -> np.ndarray:
@@ -29,10 +33,28 @@ def _allow_more_files() -> bool:
     return wanted > soft
 
 
+def read(values: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """A copy of a slice. The pages that it came from do not stay in the process's memory."""
+    copy = values[start:stop].copy()
+    release(values[start:stop])
+    return copy
+
+
+def release(values: np.ndarray) -> None:
+    """Unmap the pages under a part of a file. The system's cache keeps them while it has room."""
+    whole = values
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if isinstance(whole.base, mmap.mmap) and whole.nbytes > _HUGE_PAGE and values.size:
+        offset = values.ctypes.data - whole.ctypes.data
+        first = max(offset // _HUGE_PAGE - 1, 0) * _HUGE_PAGE
+        whole.base.madvise(mmap.MADV_DONTNEED, first, offset - first + values.nbytes + _HUGE_PAGE)
+
+
 def excerpts(values: np.ndarray, count: int, length: int) -> bytes:
     """Evenly spaced runs of `values`, the same in whatever type they are stored."""
     starts = (len(values) * excerpt // count for excerpt in range(count))
-    return b"".join(values[start : start + length].astype("<u4").tobytes() for start in starts)
+    return b"".join(read(values, start, start + length).astype("<u4").tobytes() for start in starts)
 
 
 def signature(tokens: np.ndarray) -> bytes:

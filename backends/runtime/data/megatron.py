@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UsageError
-from .mapping import damaged, map_bytes
+from .mapping import damaged, map_bytes, read, release
 
 MAGIC = b"MMIDIDX\0\0"
 VERSION = 1
@@ -22,7 +22,7 @@ DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 class Index:
     def __init__(self, path: Path) -> None:
-        data = map_bytes(path)
+        data = self._data = map_bytes(path)
         self.dtype, sequences, boundaries = _read_header(path, data)
         ends = np.cumsum([HEADER.size, 4 * sequences, 8 * sequences, 8 * boundaries], dtype=object)
         if len(data) not in (ends[-1], ends[-1] + sequences):  # Multimodal data adds a byte each.
@@ -38,17 +38,20 @@ class Index:
         size = self.dtype.itemsize
         self.documents = sequences if self._firsts is None else boundaries - 1
         self.tokens = int(self._offsets[-1]) // size + int(lengths[-1])
-        probes = np.arange(0, sequences - 1, sequences // 64 + 1)
-        gaps = self._offsets[probes + 1] - self._offsets[probes]
-        if self._offsets[0] != 0 or (gaps != lengths[probes].astype(np.int64) * size).any():
-            raise damaged(path, "the index's sequences do not lie end to end")
+        for first in range(0, sequences, sequences // 4 + 1):
+            offsets = read(self._offsets, first, first + 65)
+            sizes = read(lengths, first, first + len(offsets) - 1).astype(np.int64) * size
+            if self._offsets[0] != 0 or (np.diff(offsets) != sizes).any():
+                raise damaged(path, "the index's sequences do not lie end to end")
+        release(data)
 
     def bounds(self, first: int, stop: int) -> np.ndarray:
         """The token at which each of these documents begins, and then the last one's end."""
         stop = min(stop, self.documents)
         firsts = self._firsts
-        sequences = np.arange(first, stop + 1) if firsts is None else firsts[first : stop + 1]
+        sequences = np.arange(first, stop + 1) if firsts is None else read(firsts, first, stop + 1)
         starts = self._offsets[sequences.clip(0, len(self._offsets) - 1)] // self.dtype.itemsize
+        release(self._offsets[sequences[0] : sequences[-1] + 1])
         return np.where(sequences < len(self._offsets), starts, self.tokens)
 
     def beginnings(self, start: int, stop: int) -> np.ndarray:
@@ -56,6 +59,7 @@ class Index:
         # numpy's own search would copy the arrays, since the header leaves them unaligned.
         documents = range(self.documents)
         first, last = (bisect.bisect_left(documents, n, key=self._start) for n in (start, stop))
+        release(self._data)  # The search has touched pages all over it.
         return self.bounds(first, last)[:-1]
 
     def _start(self, document: int) -> int:

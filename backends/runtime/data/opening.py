@@ -63,9 +63,6 @@ def combine(sources: Sources, settings: Mapping[str, Any]) -> Source:
 
     training, held_out = sources.training, sources.held_out
     if fraction := settings.get("eval", {}).get("fraction"):
-        if held_out:
-            help = "set one of them to null"
-            raise UsageError("eval.path and eval.fraction are both set", at="eval", help=help)
         cuts = [(source, _kept(source, fraction)) for source in training]
         training = [Part(source, 0, cut) for source, cut in cuts]
         held_out = blend([Part(source, cut, source.samples) for source, cut in cuts])

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import UsageError
 from .formats import DTYPES, TokenFile, is_token_file, open_tokens, unsupported_format
-from .mapping import excerpts
+from .mapping import excerpts, read
 from .source import IGNORED, Example, Source
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
 
 SCAN_LIMIT = 2**20
 """Up to this many tokens are checked at launch; more are checked as they are read."""
+_SCAN_STEP = 2**22
 
 
 class Span(NamedTuple):
@@ -74,8 +75,10 @@ class Corpus(Source):
 
     def scan(self, limit: int) -> None:
         """Check the first `limit` tokens against the vocabulary."""
-        for span in self._stream(0, min(limit, self.tokens)):
-            self._checked(span)
+        stop = min(limit, self.tokens)
+        for start in range(0, stop, _SCAN_STEP):
+            for span in self._stream(start, min(start + _SCAN_STEP, stop)):
+                self._checked(span)
 
     def sample(self, index: int) -> np.ndarray:
         """Up to `seq_len + 1` tokens: the inputs and, shifted by one, their targets."""
@@ -126,7 +129,7 @@ class Corpus(Source):
         return np.concatenate([self._checked(span) for span in spans], dtype=np.int64)
 
     def _checked(self, span: Span) -> np.ndarray:
-        tokens = span.file.tokens[span.start : span.stop]
+        tokens = read(span.file.tokens, span.start, span.stop)
         if int(tokens.max()) >= self.vocab or (tokens.dtype.kind == "i" and tokens.min() < 0):
             raise beyond_vocabulary(tokens, span.start, self.vocab, str(span.file.path))
         return tokens
@@ -141,9 +144,9 @@ class Corpus(Source):
         if file.index:
             begins[file.index.beginnings(start, stop) - start] = True
         elif file.separator_leads:
-            begins[:] = file.tokens[start:stop] == self._end_of_text
+            begins[:] = read(file.tokens, start, stop) == self._end_of_text
         else:
-            begins[1:] = file.tokens[start : stop - 1] == self._end_of_text
+            begins[1:] = read(file.tokens, start, stop - 1) == self._end_of_text
         begins[0] = True  # A span begins a sample, a file or a document.
         return begins
 
