@@ -27,11 +27,19 @@ def describe_program(lowered: Lowered, config: Config) -> dict[str, Any]:
         "parameters": sum(math.prod(parameter.type.global_shape) for parameter in parameters),
         "parallel": asdict(config.parallel) | parallel_settings(lowered.strategy),
         "micro_batches": program.micro_batches,
+        "model_flops": _model_flops(lowered, config),
         "device": lowered.strategy.device,
         "device_memory": capacity,
         "fits": capacity is None or demand(lowered, config) <= capacity,
         "stages": [_describe_stage(program, *each) for each in enumerate(lowered.memory)],
     }
+
+
+def _model_flops(lowered: Lowered, config: Config) -> int:
+    """A step's matmuls in the plain model, the backward counting as two forwards."""
+    graph, program = lowered.history["canonicalize"], lowered.program
+    forward = sum(matmul_flops(op) for c in graph.calls for op in graph.block_of(c).forward.ops)
+    return 3 * forward * program.micro_batches * dict(program.graph.mesh.axes)["dp"]
 
 
 def demand(lowered: Lowered, config: Config) -> int:

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 _RENAMED = hasattr(dist, "all_gather_single")  # torch 2.13 deprecates the older names
-_ALL_GATHER = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
-_REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor"
+ALL_GATHER = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
+REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor"
 
 INBOX = 2**20
 """The most elements that a reduce-scatter over gloo receives before it adds them."""
@@ -37,7 +37,7 @@ def scatters_at_once(group: Any) -> bool:
 def all_gather(output: Tensor, input: Tensor, group: Any, async_op: bool = False) -> Any:
     """Fill `output` with every rank's `input`, which may be this rank's slice of `output`."""
     if dist.get_backend(group) != "gloo":
-        return getattr(dist, _ALL_GATHER)(output, input, group=group, async_op=async_op)
+        return getattr(dist, ALL_GATHER)(output, input, group=group, async_op=async_op)
     own, others = _slices(output, group)
     own.copy_(input)
     batch = _exchange(dict.fromkeys(others, input), others, group)
@@ -47,7 +47,7 @@ def all_gather(output: Tensor, input: Tensor, group: Any, async_op: bool = False
 def reduce_scatter(output: Tensor, input: Tensor, group: Any, async_op: bool = False) -> Any:
     """Sum `input` over the ranks and put this rank's slice in `output`, which may be that slice."""
     if not scatters_at_once(group):
-        return getattr(dist, _REDUCE_SCATTER)(output, input, group=group, async_op=async_op)
+        return getattr(dist, REDUCE_SCATTER)(output, input, group=group, async_op=async_op)
     own, others = _slices(input, group)
     output.copy_(own)
     length = max(1, min(len(output), INBOX // len(others)))

@@ -50,6 +50,12 @@ class DiskError(Problem):
     """A disk is full or failing. The weights may be half updated, so they must not be saved."""
 
 
+def shared(problem: Problem) -> Problem:
+    """Mark a problem that follows from values which all ranks have, so that all raise it."""
+    problem.is_shared = True
+    return problem
+
+
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     try:

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,8 @@ import torch
 from .errors import Problem, UsageError, counted
 from .layout import Layout
 
+_LOST_PEER = re.compile(r"gloo/transport.*(by peer|Broken pipe)")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -26,6 +29,8 @@ class Options:
     device: str | None
     allow_data_change: bool
     overrides: list[str]
+    roll_back_to: int | None = None
+    skip_batches: int | None = None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,16 +60,27 @@ def parse_options(argv: Sequence[str] | None, program: Path) -> Options:
         help="resume although the data, the sample length or the global batch has changed",
     )
     parser.add_argument(
+        "--roll-back-to",
+        type=int,
+        metavar="STEP",
+        help="go back to this step, and skip the batches that the run has taken since",
+    )
+    parser.add_argument(
+        "--skip-batches", type=int, metavar="N", help="with --roll-back-to: skip this many instead"
+    )
+    parser.add_argument(
         "overrides",
         nargs="*",
         metavar="key=value",
         help="change a setting, such as optimizer.lr=1e-4 or train.steps=500",
     )
     options = Options(program=program, **vars(parser.parse_intermixed_args(argv)))
-    limits = {"stop-after": options.stop_after, "stop-after-minutes": options.stop_after_minutes}
-    for flag, limit in limits.items():
+    for flag in ("stop-after", "stop-after-minutes", "roll-back-to", "skip-batches"):
+        limit = getattr(options, flag.replace("-", "_"))
         if limit is not None and (limit < 0 or math.isnan(limit)):
             parser.error(f"--{flag} must be 0 or more, not {limit}")
+    if options.skip_batches is not None and options.roll_back_to is None:
+        parser.error("--skip-batches needs --roll-back-to, to name the step that they follow")
     return options
 
 
@@ -117,6 +133,17 @@ def exit_on_problem() -> Iterator[None]:
         if _is_first_to_report(error):
             print(error, file=sys.stderr, flush=True)
         raise SystemExit(error.status) from None
+    except KeyboardInterrupt:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print("Interrupted; nothing more was saved.", file=sys.stderr, flush=True)
+        raise SystemExit(1) from None
+    except RuntimeError as error:
+        # A traceback from each survivor would bury the cause, which is on the rank that has gone.
+        if not _LOST_PEER.search(str(error)):
+            raise
+        rank = os.environ.get("RANK", "0")
+        print(f"error: rank {rank} stops, since another rank has gone", file=sys.stderr, flush=True)
+        raise SystemExit(1) from error
 
 
 def _is_first_to_report(problem: Problem) -> bool:

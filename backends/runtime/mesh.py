@@ -1,23 +1,22 @@
 """The ranks as a grid with named axes, and the process groups and links between them."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from . import collectives
-from .errors import Problem
+from .errors import Problem, shared
 from .layout import Layout
+from .rendezvous import TIMEOUT, Meeting, join
 
-TIMEOUT = timedelta(minutes=30)  # NCCL's 10 minutes are too few to read a large model
-
+T = TypeVar("T")
 Shapes = Sequence[tuple[Sequence[int], torch.dtype]]
 
 
@@ -77,8 +76,11 @@ class Mesh:
     Every rank creates every group in the same order, member or not, as NCCL requires.
     """
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(
+        self, layout: Layout, device: torch.device, meeting: Meeting | None = None
+    ) -> None:
         self.device = device
+        self.meeting = meeting
         self._sizes: dict[str, int] = dict(layout["mesh"])
         self.size = math.prod(self._sizes.values())
         self.rank = dist.get_rank() if self.size > 1 else 0
@@ -117,6 +119,13 @@ class Mesh:
         """This rank and its counterparts on the stages that hold a tied bucket."""
         return self._ties[tuple(sorted(stages))] if len(stages) > 1 else Axis()
 
+    def lines(self) -> dict[Axis, str]:
+        """Each line of several ranks that this one is in, named, in an order that all share."""
+        zero = self.zero_group, self.zero_replicas
+        named = [(axis, name) for name, axis in self._axes.items()]
+        named += [(axis, "dp") for axis in zero] + [(axis, "pp") for axis in self._ties.values()]
+        return {axis: name for axis, name in named if axis.size > 1}
+
     def warm_up(self) -> None:
         """Use every group and link once.
 
@@ -126,11 +135,9 @@ class Mesh:
         """
         probe = torch.zeros(1, device=self.device)
         self.sum(probe)
-        zero = self.zero_group, self.zero_replicas
-        for axis in dict.fromkeys((*self._axes.values(), *zero, *self._ties.values())):
-            if axis.size > 1:
-                dist.all_reduce(probe, group=axis.group)
-                collectives.all_gather(probe.new_empty(axis.size), probe, axis.group)
+        for axis in self.lines():
+            dist.all_reduce(probe, group=axis.group)
+            collectives.all_gather(probe.new_empty(axis.size), probe, axis.group)
         for link in self._links.values():
             link.exchange(send=[probe], receive=[(probe.shape, probe.dtype)])
 
@@ -147,6 +154,26 @@ class Mesh:
         dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
         return int(tensor.item())
 
+    def barrier(self) -> None:
+        self.max(0)
+
+    def gather(self, values: Sequence[float]) -> np.ndarray:
+        """Every rank's values, a row for each. The host waits."""
+        table = np.zeros((self.size, len(values)))
+        table[self.rank] = values
+        if self.size > 1:
+            tensor = torch.from_numpy(table).to(self.device)
+            self.sum(tensor)
+            table = tensor.cpu().numpy()
+        return table
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """One rank's value, for all. The host waits."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=source)
+        return values[0]
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """All ranks leave this block together: if one raises a `Problem`, all raise it.
@@ -160,12 +187,9 @@ class Mesh:
             error = raised
         culprit = self.max(-1 if error is None else self.rank)
         if culprit >= 0:
-            errors = [error]
-            if self.size > 1:
-                dist.broadcast_object_list(errors, src=culprit)
-            assert errors[0] is not None
-            errors[0].is_shared = True
-            raise errors[0]
+            error = self.broadcast(error, culprit)
+            assert error is not None
+            raise shared(error)
 
     def print(self, message: str) -> None:
         """Print once for the whole job."""
@@ -181,33 +205,28 @@ class Mesh:
         axis = Axis()
         if len(groups[0]) == 1:
             return axis
-        stride = self._stride(name)
+        stride, timeout = self._stride(name), self.meeting.timeout if self.meeting else TIMEOUT
         for first in range(self.size):
             for indices in groups if first // stride % self._sizes[name] == 0 else ():
                 ranks = [first + index * stride for index in indices]
-                group = dist.new_group(ranks, timeout=TIMEOUT)
+                group = dist.new_group(ranks, timeout=timeout)
                 if self.rank in ranks:
                     axis = Axis(len(ranks), ranks.index(self.rank), group)
         return axis
 
 
 @contextmanager
-def connect(layout: Layout, device: torch.device) -> Iterator[Mesh]:
+def connect(
+    layout: Layout, device: torch.device, hang_minutes: float | None = 30
+) -> Iterator[Mesh]:
     """Join the ranks that torchrun started: over NCCL on GPUs, over gloo on the CPU."""
-    on_gpu = device.type == "cuda"
-    if on_gpu:
+    if device.type == "cuda":
         torch.cuda.set_device(device)
     if math.prod(size for _, size in layout["mesh"]) == 1:
         yield Mesh(layout, device)
         return
 
-    if on_gpu:
-        # Transfers on several groups overlap; this makes NCCL launch them in the host's order.
-        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-        dist.init_process_group("nccl", timeout=TIMEOUT, device_id=device)
-    else:
-        dist.init_process_group("gloo", timeout=TIMEOUT)
-    mesh = Mesh(layout, device)
+    mesh = Mesh(layout, device, join(device, hang_minutes))
     mesh.warm_up()
     try:
         yield mesh

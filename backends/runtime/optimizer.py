@@ -145,14 +145,21 @@ class Optimizer:
         return results + wait_all(transfers)
 
     def _norms(self, trained: _Trained, window: slice, lane: Lane | None) -> Tensor:
+        tp = self._mesh["tp"]
         with trained.grads.open(window, "r", lane.buffers[0] if lane else None) as grads:
-            chunks = [grads.new_zeros(1)]
+            chunks, screened = [grads.new_zeros(1)], []
             for share in trained.shares[window.start]:
                 counted = _within(grads, window, share)
+                # No sum has made these alike, so what is not finite may be on this rank alone.
+                if tp.size > 1 and tp in share.replicas and "tp" not in share.entry["copies"]:
+                    screened.append(counted)
                 for axis in share.replicas:  # they divide the work, so each element counts once
                     counted = counted.tensor_split(axis.size)[axis.index]
                 chunks += counted.split(NORM_CHUNK) if len(counted) else ()
-            return torch.stack(torch._foreach_norm(chunks))
+            norms = torch.stack(torch._foreach_norm(chunks + screened))
+            if screened:
+                norms[len(chunks) :] *= 0  # which leaves only a NaN, and makes one of an infinity
+            return norms
 
     def _update(self, step: Step, trained: _Trained, window: slice, lane: Lane | None) -> None:
         bucket, buffers = trained.bucket, list(lane.buffers if lane else ())

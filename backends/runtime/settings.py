@@ -14,6 +14,7 @@ from .checkpoint.settings import CHECKPOINT_SETTINGS
 from .data.settings import DATA_SETTINGS
 from .errors import UsageError
 from .eval_settings import EVAL_SETTINGS
+from .faults.settings import FAULT_SETTINGS
 from .kinds import (
     PATH,
     POSITIVE,
@@ -48,6 +49,7 @@ LAUNCH_SETTINGS = {
     **EVAL_SETTINGS,
     **CHECKPOINT_SETTINGS,
     **MONITOR_SETTINGS,
+    **FAULT_SETTINGS,
 }
 
 _REPLACES = {"train.steps": "epochs", "optimizer.warmup_steps": "warmup_ratio"}

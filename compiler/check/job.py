@@ -37,6 +37,14 @@ _POINTS: dict[Point, str] = {
     "end": "its end",
 }
 
+_ONLOOKER = re.compile(r"/runtime/(faults|monitor)/\w+\.py$")
+"""The watchdog's threads and the clocks around collectives, which are in every stack."""
+_UNATTENDED = (
+    *("faults.stop_signals=[]", "faults.hang_minutes=null", "faults.on_spike=warn"),
+    *("monitor.wandb=null", "monitor.tensorboard=false", "monitor.profile_steps=[]"),
+)
+"""`check` sends the signals and judges the hangs itself, and its run is not one to log."""
+
 
 class Fault(UserError):
     """The program is wrong, rather than the command. It reads alike, but the status is 1."""
@@ -52,6 +60,8 @@ def start_job(plan: Plan, device: str, launcher: Launcher) -> Iterator["Job"]:
         listener.listen(plan.ranks)
         flags = [scratch, plan.out.resolve(), "--device", device, "--run-dir", scratch / "run"]
         flags += _without_checkpoints(plan.settings["checkpoint"])
+        if "faults" in plan.settings:  # release 0.1.0's programs have none
+            flags += _UNATTENDED
         process = launcher(_PROBE, plan.ranks, [str(flag) for flag in flags], scratch / "log")
         job = Job(plan, scratch, listener, process)
         stack.callback(job.close)
@@ -169,7 +179,8 @@ class Job:
 
     def _stack(self, rank: int) -> list[tuple[str, int]]:
         dump = (self._scratch / messages.stack_file(rank)).read_text(errors="replace")
-        return [(file, int(line)) for file, line in _FRAME.findall(dump)]
+        frames = _FRAME.findall(dump)
+        return [(file, int(line)) for file, line in frames if not _ONLOOKER.search(file)]
 
     def _last_words(self) -> str:
         log = (self._scratch / "log").read_text(errors="replace")

@@ -118,12 +118,12 @@ def test_a_failing_rank_gives_its_own_message_and_no_traceback(program, code, st
     assert result.stderr == "the program's message\n" + extra
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGUSR1])
 def test_signals_reach_the_ranks(program, sent):
     program(
         """
         import os, pathlib, signal
-        signals = {signal.SIGINT, signal.SIGTERM}
+        signals = {signal.SIGINT, signal.SIGUSR1}
         signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         mark = pathlib.Path("rank" + os.environ["RANK"])
         mark.touch()
@@ -138,4 +138,4 @@ def test_signals_reach_the_ranks(program, sent):
         job.send_signal(sent)
         _, stderr = job.communicate(timeout=60)
     assert [mark.read_text() for mark in marks] == [sent.name] * 2
-    assert (job.returncode, stderr) == (1, f"Stopped by {sent.name}.\n")
+    assert (job.returncode, stderr) == (0, "")

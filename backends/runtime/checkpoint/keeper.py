@@ -66,11 +66,11 @@ class Checkpoints:
         """Start a save, if that is due. Raises the failure of one that ran in the background."""
         self._eval_loss = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
         if self._pending and self._pending.can_finish():
-            self._finish()
+            self.wait()
         if not self._is_due(is_evaluated=eval_loss is not None):
             return
         if self._snapshot:
-            self._finish()  # The one before still reads the snapshot.
+            self.wait()  # The one before still reads the snapshot.
             self._begin(self._snapshot.take()).start()
         else:
             self.save()
@@ -78,17 +78,17 @@ class Checkpoints:
 
     def save(self) -> None:
         """Returns once the present step's checkpoint is published."""
-        self._finish()
+        self.wait()
         if self._saved_step != self._state.step:
             self._begin(self._pieces)
-            self._finish()
+            self.wait()
 
     def roll_back(self, to: int) -> int | None:
         """Restore the newest whole checkpoint at or before step `to`, and return its step.
 
         Later ones are set aside. If there is none, nothing changes.
         """
-        self._finish()
+        self.wait()
         search = Search(self._mesh)
         if (checkpoint := search.newest(self._folder, at_most=to)) is None:
             return None
@@ -178,7 +178,8 @@ class Checkpoints:
         self._pending = Save(self._mesh, self._folder, pieces, record, retention)
         return self._pending
 
-    def _finish(self) -> None:
+    def wait(self) -> None:
+        """Returns once a save that is under way has been published."""
         if self._pending:
             try:
                 self._pending.finish()

@@ -17,6 +17,7 @@ from shardwright.compiler.config.schema.layout import (
     ParallelConfig,
 )
 from shardwright.compiler.config.schema.model import ModelConfig
+from shardwright.compiler.config.schema.monitor import FaultsConfig, MonitorConfig
 from shardwright.compiler.config.schema.optimizer import OptimizerConfig, ParameterGroup
 from shardwright.compiler.config.schema.train import LossScaleConfig, TrainConfig
 from shardwright.compiler.config.schema.values import Bytes, InputPath, OutputPath, PathKind, Range
@@ -30,10 +31,12 @@ __all__ = [
     "DataConfig",
     "DebugConfig",
     "EvalConfig",
+    "FaultsConfig",
     "LaunchConfig",
     "LossScaleConfig",
     "MemoryConfig",
     "ModelConfig",
+    "MonitorConfig",
     "OffloadConfig",
     "OptimizerConfig",
     "ParallelConfig",
@@ -57,6 +60,8 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     debug: DebugConfig = field(default_factory=DebugConfig)
+    monitor: MonitorConfig = field(default_factory=MonitorConfig)
+    faults: FaultsConfig = field(default_factory=FaultsConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     backend: BackendConfig = field(default_factory=BackendConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
