@@ -30,7 +30,8 @@ def dry_run(out, rank):
     """Take two steps as `rank` of the program in `out`; return the names of the operators run."""
     layout, settings = (json.loads((out / f"{n}.json").read_text()) for n in ("layout", "settings"))
     train, offload = settings["train"], settings["memory"]["offload"]
-    shape = (layout["micro_batches"], train["micro_batch"], train["seq_len"] + 1)
+    fields = 4 if settings["data"]["mask_documents"] else 2
+    shape = (fields, layout["micro_batches"], train["micro_batch"], train["seq_len"])
 
     def main():
         enter_program(out)
