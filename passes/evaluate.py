@@ -63,6 +63,8 @@ def without_dropout(region: Region) -> Region:
 
 
 def _keep_everything(b: Builder, op: Op) -> Value | tuple[Value, ...] | None:
+    if op.regions:
+        return b.append(replace(op, regions=tuple(map(without_dropout, op.regions))))
     if op.kind in _DROPOUTS:
         return op.operands[0]
     if op.kind == "native_dropout":

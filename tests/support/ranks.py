@@ -131,7 +131,8 @@ def program_entry(out):
     What can be is done here, before the fork: a rank pays for each page that it touches.
     """
     compiled = bytecode.compile_folder(out)
-    stale = [n for n in sys.modules if n.partition(".")[0] in ("blocks", "runtime", "stages")]
+    packages = ("blocks", "evaluation", "runtime", "stages")
+    stale = [name for name in sys.modules if name.partition(".")[0] in packages]
 
     def enter():
         sys.path.insert(0, str(out))
