@@ -104,6 +104,11 @@ def test_a_large_step_records_its_first_and_last_micro_batch(net, out, checked, 
     assert samples == {None, (0, 0), (0, 3)}
 
 
+def test_a_check_starts_from_no_checkpoint_and_saves_none(net, out, checked):
+    net("Stack").compile(out, f"checkpoint.init_from={RELEASE / 'run'} checkpoint.keep_every=1")
+    agreeing(checked, out)
+
+
 def test_a_program_that_a_release_compiled_agrees(out, checked):
     shutil.unpack_archive(RELEASE / "program.tar.xz", out, filter="data")
     settings = out / "settings.json"

@@ -35,8 +35,8 @@ class Checkpoints:
         self._pending: Save | None = None
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
-        self._eval_loss: float | None = None
-        """The present step's, if it has one."""
+        self._eval_losses: dict[int, float] = {}
+        """The latest alone, by its step."""
         self._best_loss = math.inf
 
     def start(self) -> None:
@@ -64,7 +64,8 @@ class Checkpoints:
 
     def after_step(self, eval_loss: float | None) -> None:
         """Start a save, if that is due. Raises the failure of one that ran in the background."""
-        self._eval_loss = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
+        if eval_loss is not None and math.isfinite(eval_loss):
+            self._eval_losses = {self._state.step: eval_loss}
         if self._pending and self._pending.can_finish():
             self.wait()
         if not self._is_due(is_evaluated=eval_loss is not None):
@@ -138,7 +139,7 @@ class Checkpoints:
                     tidy_checkpoints(self._folder, step if is_saved else step - 1, search.damaged)
                 best = best_checkpoint(self._folder) if self._settings["keep_best"] else None
                 self._best_loss = best[0] if best else math.inf
-        self._saved_step, self._eval_loss = step if is_saved else None, None
+        self._saved_step, self._eval_losses = step if is_saved else None, {}
 
     def _saves_in_background(self) -> bool:
         settings, buckets = self._state.settings, self._state.model.buckets
@@ -158,7 +159,7 @@ class Checkpoints:
 
     def _is_due(self, *, is_evaluated: bool) -> bool:
         """Rank 0 alone reads the clock and knows the best loss."""
-        settings, step, loss = self._settings, self._state.step, self._eval_loss
+        settings, step = self._settings, self._state.step
         if any(
             every and step % every == 0 for every in (settings["every"], settings["keep_every"])
         ):
@@ -167,14 +168,15 @@ class Checkpoints:
         if not (minutes or compares):
             return False
         is_late = minutes and time.monotonic() - self._saved_at >= 60 * minutes
-        is_best = compares and loss is not None and loss < self._best_loss
+        is_best = compares and self._eval_losses.get(step, math.inf) < self._best_loss
         return bool(self._mesh.max(int(self._mesh.rank == 0 and bool(is_late or is_best))))
 
     def _begin(self, pieces: list[Piece]) -> Save:
-        record = self._state.record() | {"eval_loss": self._eval_loss}
+        loss = self._eval_losses.get(self._state.step)
+        record = self._state.record() | {"eval_loss": loss}
         retention = Retention(*(self._settings[key] for key in ("keep", "keep_every", "keep_best")))
-        if self._eval_loss is not None:
-            self._best_loss = min(self._best_loss, self._eval_loss)
+        if loss is not None:
+            self._best_loss = min(self._best_loss, loss)
         self._pending = Save(self._mesh, self._folder, pieces, record, retention)
         return self._pending
 
