@@ -3,12 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_DECAYING = ("schedule", ("linear", "cosine", "wsd", "inverse_sqrt"))
+
 USED_ONLY_BY = {
     "betas": ("name", ("adamw", "adam")),
     "eps": ("name", ("adamw", "adam")),
     "momentum": ("name", ("sgd",)),
-    "decay_steps": ("schedule", ("linear", "cosine", "wsd")),
-    "min_lr": ("schedule", ("linear", "cosine", "wsd")),
+    "decay_steps": _DECAYING,
+    "decay_delay": _DECAYING,
+    "min_lr": _DECAYING,
+    "cooldown_steps": ("schedule", ("wsd",)),
+    "cooldown_curve": ("schedule", ("wsd",)),
 }
 """Optimizer settings that take effect only where another one has one of some values."""
 

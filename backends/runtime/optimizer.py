@@ -121,8 +121,10 @@ class Optimizer:
         if (limit := self._settings["train"]["grad_clip"]) is not None:
             divisor = ((norm + 1e-6) / limit).clamp(min=1.0) * (1 if scale is None else scale)
         self.steps += 1
+        # Counting updates makes the host wait for the device.
+        position = self.steps if self._options["count_skipped"] else int(self.updates.item()) + 1
+        lr = learning_rate(position, self._settings)
         self.updates += 1 - skip
-        lr = learning_rate(self.steps, self._settings)
         # To step on the host, it must wait here for the device.
         step = Step(lr, self.updates, divisor, skip).to(self._device())
         self._each_window(partial(self._update, step), lambda each: each.is_streamed)
@@ -205,8 +207,9 @@ def parameter_rules(
     `options` are the `optimizer` settings. Raises `UsageError` for a group that matches nothing.
     """
     trained = {name: entry for name, entry in entries.items() if entry["role"] == "trainable"}
+    least_dimensions = 0 if options.get("weight_decay_on") == "all" else 2
     decays = {
-        name: options["weight_decay"] if len(entry["shape"]) >= 2 else 0.0
+        name: options["weight_decay"] if len(entry["shape"]) >= least_dimensions else 0.0
         for name, entry in trained.items()
     }
     rules = {name: (1.0, decay) for name, decay in decays.items()}

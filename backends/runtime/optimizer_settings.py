@@ -9,6 +9,7 @@ from .kinds import (
     NON_NEGATIVE,
     PATH,
     POSITIVE,
+    SWITCH,
     Kind,
     choice,
     is_list,
@@ -17,7 +18,7 @@ from .kinds import (
     whole,
 )
 from .modes import USED_ONLY_BY
-from .schedule import DECAYS
+from .schedule import CURVES, SCHEDULES, WARMUPS
 
 
 def _is_group(group: Any) -> bool:
@@ -39,10 +40,19 @@ OPTIMIZER_SETTINGS = {
     "optimizer.eps": POSITIVE,
     "optimizer.momentum": BELOW_ONE,
     "optimizer.weight_decay": NON_NEGATIVE,
-    "optimizer.schedule": choice(*DECAYS),
-    "optimizer.warmup_steps": whole(0),
+    "optimizer.weight_decay_on": choice("matrices", "all"),
+    "optimizer.schedule": choice(*SCHEDULES),
+    "optimizer.warmup_steps": NON_NEGATIVE,
     "optimizer.warmup_ratio": optional(number("from 0 to 1", lambda v: 0 <= v <= 1)),
-    "optimizer.decay_steps": optional(whole(1)),
+    "optimizer.warmup_curve": choice(*WARMUPS),
+    "optimizer.warmup_start_lr": NON_NEGATIVE,
+    "optimizer.warmup_delay": whole(0),
+    "optimizer.decay_steps": optional(POSITIVE),
+    "optimizer.decay_delay": whole(0),
+    "optimizer.cooldown_steps": optional(POSITIVE),
+    "optimizer.cooldown_curve": choice(*CURVES),
+    "optimizer.first_lr": optional(NON_NEGATIVE),
+    "optimizer.count_skipped": SWITCH,
     "optimizer.min_lr": NON_NEGATIVE,
     "optimizer.groups": Kind(
         "a list such as [{match:*.embed*,lr_scale:0.1,weight_decay:0}]",

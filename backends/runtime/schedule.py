@@ -1,26 +1,62 @@
-"""The learning rate at each step."""
+"""The learning rate at each step. docs/optimizer.md has the formulas."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-DECAYS: dict[str, Callable[[float], float]] = {
-    # From the share of the decay that is done to the share of `lr - min_lr` that is left.
-    "constant": lambda done: 1.0,
+WARMUPS: dict[str, Callable[[float, float], float]] = {
+    # From the steps done, and the steps in all, to the share of the rise that is done.
+    "linear": lambda done, steps: max(done, 0) / steps,
+    "log": lambda done, steps: math.log(done) / math.log(steps) if done > 1 else 0.0,
+}
+
+CURVES: dict[str, Callable[[float], float]] = {
+    # From the share of a fall that is done to the share of `lr - min_lr` that is left.
     "linear": lambda done: 1.0 - done,
     "cosine": lambda done: (1.0 + math.cos(math.pi * done)) / 2,
-    "wsd": lambda done: min(1.0, 5 * (1.0 - done)),  # level, then linear over the last fifth
+    "exponential": lambda done: 2 * 0.5**done - 1.0,
+    "sqrt": lambda done: 1.0 - math.sqrt(done),
+}
+
+SCHEDULES = ("constant", "linear", "cosine", "wsd", "inverse_sqrt")
+
+_LATER_SETTINGS = {
+    # `shardwright check` also reads the settings of programs that were compiled without these.
+    "warmup_curve": "linear",
+    "warmup_start_lr": 0.0,
+    "warmup_delay": 0,
+    "decay_delay": 0,
+    "cooldown_steps": None,
+    "cooldown_curve": "linear",
+    "first_lr": None,
 }
 
 
 def learning_rate(step: int, settings: Mapping[str, Any]) -> float:
     """Steps count from 1. The warm-up's last step has `lr`, and the decay's has `min_lr`."""
-    optimizer, steps = settings["optimizer"], settings["train"]["steps"]
-    lr, min_lr, ratio = optimizer["lr"], optimizer["min_lr"], optimizer["warmup_ratio"]
-    peak = max(1, optimizer["warmup_steps"] if ratio is None else round(ratio * steps))
-    if step <= peak:
-        return lr * (step / peak)
-    end = optimizer["decay_steps"] or steps
-    done = 1.0 if step >= end else (step - peak) / (end - peak)
-    left = DECAYS[optimizer["schedule"]](done)
+    options, steps = {**_LATER_SETTINGS, **settings["optimizer"]}, settings["train"]["steps"]
+    if step == 1 and options["first_lr"] is not None:
+        return options["first_lr"]
+    ratio, delay = options["warmup_ratio"], options["warmup_delay"]
+    peak = options["warmup_steps"] if ratio is None else round(ratio * steps)
+    peak = max(peak, 1 - delay)  # Without a warm-up, step 1 has the whole rate.
+    if peak and step - delay < peak:
+        risen = WARMUPS[options["warmup_curve"]](step - delay, peak)
+        return risen * options["lr"] + (1.0 - risen) * options["warmup_start_lr"]
+    return _decayed(options, step - options["decay_delay"], peak, options["decay_steps"] or steps)
+
+
+def _decayed(options: Mapping[str, Any], step: int, peak: float, end: float) -> float:
+    lr, min_lr, schedule = options["lr"], options["min_lr"], options["schedule"]
+    if step <= peak or schedule == "constant":
+        return lr
+    if schedule == "inverse_sqrt":
+        return min_lr if step > end else max(min_lr, lr * math.sqrt((peak or 1) / step))
+    if step >= end:
+        return min_lr
+    done = (step - peak) / (end - peak)
+    if schedule == "wsd":
+        cooldown = options["cooldown_steps"] or (end - peak) / 5
+        schedule, done = options["cooldown_curve"], max(0.0, 1.0 - (end - step) / cooldown)
+    left = CURVES[schedule](done)
     return left * lr + (1.0 - left) * min_lr

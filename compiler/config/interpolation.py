@@ -10,6 +10,9 @@ from shardwright.compiler.config.keys import KEY_TYPES
 from shardwright.compiler.config.nodes import MISSING, Node, join
 from shardwright.ir.diagnostics import UserError, nearest
 
+OmegaConf.register_new_resolver("mul", lambda a, b: float(a) * float(b), replace=True)
+OmegaConf.register_new_resolver("when", lambda a, b, yes, no: yes if a == b else no, replace=True)
+
 
 def interpolate(tree: Node) -> Node:
     _check_values(tree, "")

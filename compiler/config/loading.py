@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from shardwright.compiler.config.consistency import check_consistency, without_replaced_model
 from shardwright.compiler.config.convert import to_config
 from shardwright.compiler.config.defaults import expand_defaults
+from shardwright.compiler.config.implied import with_micro_batch, without_overruled
 from shardwright.compiler.config.interpolation import escape, interpolate
 from shardwright.compiler.config.keys import KEY_TYPES, either, holds_path, value_of
 from shardwright.compiler.config.nodes import Node, Origin, Source, absolute, shown
@@ -112,7 +113,7 @@ def load_configs(
 
     def load(run: Sequence[Override]) -> LoadedConfig:
         tree = _compose(document, SearchPath(search.folders[0]), run, name)
-        config = to_config(tree)
+        config = with_micro_batch(to_config(tree), tree)
         check_consistency(config, tree)
         return LoadedConfig(
             config=config,
@@ -164,7 +165,7 @@ def _compose(document: Document, search: SearchPath, run: Sequence[Override], na
         if override not in choices:
             tree = apply(override, tree, defaults)
     tree = without_replaced_model(from_files, tree, defaults)
-    return interpolate(tree)
+    return without_overruled(interpolate(tree), defaults)
 
 
 def _chosen_file(override: Override) -> Path | None:

@@ -21,9 +21,18 @@ def resolve_mesh(settings: Settings) -> Mesh:
 
 def resolve_micro_batches(settings: Settings, mesh: Mesh) -> int:
     batch, micro_batch = settings["train.global_batch"], settings["train.micro_batch"]
+    accumulation = settings["train.accumulation_steps"]
     if batch is None:
-        return mesh.size("pp")
+        return accumulation or mesh.size("pp")
     unit = mesh.size("dp") * micro_batch
+    if accumulation and batch != unit * accumulation:
+        raise settings.error(
+            f"a global batch of {batch} is not {accumulation} accumulation steps "
+            f"on dp={mesh.size('dp')} ranks in micro-batches of {micro_batch}",
+            "train.accumulation_steps",
+            "train.global_batch",
+            help=f"set train.global_batch={unit * accumulation}, or train.accumulation_steps=null",
+        )
     if batch % unit:
         below = batch // unit * unit
         raise UserError(

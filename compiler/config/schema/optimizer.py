@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardwright.compiler.config.schema.values import (
-    Count,
     Decay,
     Fraction,
     Natural,
@@ -36,16 +35,34 @@ class OptimizerConfig:
     momentum: Decay = 0.0
     """SGD's momentum."""
     weight_decay: NonNegative = 0.0
-    """Applies to parameters of two or more dimensions."""
-    schedule: Literal["constant", "linear", "cosine", "wsd"] = "constant"
+    """Applies to the parameters that `weight_decay_on` names."""
+    weight_decay_on: Literal["matrices", "all"] = "matrices"
+    """Parameters of two or more dimensions, or biases and norms too."""
+    schedule: Literal["constant", "linear", "cosine", "wsd", "inverse_sqrt"] = "constant"
     """How the rate falls after the warm-up."""
-    warmup_steps: Natural = 0
+    warmup_steps: NonNegative = 0
     """Steps over which the rate rises to `lr`."""
     warmup_ratio: Fraction | None = None
     """The warm-up as a share of the steps, in place of `warmup_steps`."""
-    decay_steps: Count | None = None
+    warmup_curve: Literal["linear", "log"] = "linear"
+    """How the rate rises."""
+    warmup_start_lr: NonNegative = 0.0
+    """The rate that the warm-up rises from."""
+    warmup_delay: Natural = 0
+    """Steps by which the warm-up lags."""
+    decay_steps: Positive | None = None
     """The step at which the rate reaches `min_lr`. None is `train.steps`."""
+    decay_delay: Natural = 0
+    """Steps by which the decay lags."""
+    cooldown_steps: Positive | None = None
+    """The length of `wsd`'s fall. None is a fifth of the steps between warm-up and end."""
+    cooldown_curve: Literal["linear", "cosine", "exponential", "sqrt"] = "linear"
+    """The shape of `wsd`'s fall."""
     min_lr: NonNegative = 0.0
     """The rate at the end of the decay."""
+    first_lr: NonNegative | None = None
+    """The rate of step 1, in place of the schedule's."""
+    count_skipped: bool = True
+    """False holds the schedule still on a step that is skipped."""
     groups: list[ParameterGroup] = field(default_factory=list)
     """Other settings for some of the parameters."""

@@ -39,6 +39,8 @@ class TrainConfig:
     """Samples in one forward on one rank."""
     global_batch: Count | None = None
     """Samples in one step over all ranks. None is dp * pp * micro_batch."""
+    accumulation_steps: Count | None = None
+    """Micro-batches in one step on one rank, in place of `global_batch` or `micro_batch`."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The dtype of activations and of the weights that compute them."""
     reduce_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
