@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 
-from shardwright.compiler.commands import Parser, check, compile, data, export, run
+from shardwright.compiler.commands import Parser, check, compile, data, export, import_, run
 from shardwright.ir.diagnostics import UserError, nearest
 
 Command = Callable[[str, list[str]], int]
@@ -21,6 +21,7 @@ COMMANDS: dict[str, Command] = {
     "data": data.main,
     "export": export.main,
     "check": check.main,
+    "import": import_.main,
 }
 
 
