@@ -21,8 +21,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
-from shardwright.backends.runtime.data import open_corpus
-from shardwright.backends.runtime.data.tokens import Corpus
+from shardwright.backends.runtime.data import Corpus, open_corpus
 from shardwright.backends.runtime.schedule import learning_rate
 from shardwright.compiler import compile_program
 from shardwright.ir.strategy import DTYPES, Precision

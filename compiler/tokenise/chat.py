@@ -4,9 +4,10 @@ import os
 from typing import Any
 
 from shardwright.compiler.tokenise.tokenizer import BadRecord, Message, Spans, Tokenizer
+from shardwright.ir.diagnostics import nearest
 
-_ROLES = {"human": "user", "gpt": "assistant"}
-"""ShareGPT's names."""
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+"""ShareGPT's and Gemini's names."""
 _SHAPE = 'write each message as {"role": "user", "content": "..."}'
 
 
@@ -31,6 +32,9 @@ def _message(given: Message, number: int) -> Message:
     if not isinstance(message.get("content"), str):
         raise BadRecord(f"message {number} has no text under `content`", help=_SHAPE)
     role = message["role"].strip().lower()
+    if role != "assistant" and nearest(role, ["assistant", "system"]) == "assistant":
+        problem = f"message {number} has the role `{role}`, which would not be trained on"
+        raise BadRecord(problem, help="did you mean `assistant`?")
     return message | {"role": _ROLES.get(role, role)}
 
 

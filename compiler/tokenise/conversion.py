@@ -90,8 +90,15 @@ class Conversion:
         recipe = tokenise.Recipe(self.tokenizer, self._data.field, self._data.chat_template)
         text = source or [topics[name] for name in sorted(topics)]
         kind = tokenise.PairWriter if indexed else tokenise.BareWriter
-        with kind(prefix, self._vocab) as writer:
-            tokenise.tokenise([text], recipe, writer, vocab=self._vocab, progress=progress)
+        try:
+            with kind(prefix, self._vocab) as writer:
+                tokenise.tokenise([text], recipe, writer, vocab=self._vocab, progress=progress)
+        except OSError as error:
+            raise UserError(
+                f"cannot write the tokens to {self._scratch}: {error.strerror or error}",
+                key="data.path",
+                help="set TMPDIR to a folder with room, or tokenise with `shardwright data`",
+            ) from None
         self.written[source] = writer.path
         if source and writer.blank:
             blank = counted(writer.blank, "record")

@@ -32,8 +32,9 @@ _workers_recipe: Recipe
 def progress_bar(paths: Iterable[Path]) -> "tqdm[Any]":
     """Counts the files' bytes, on a terminal."""
     total = sum(path.stat().st_size for path in paths)
+    disable = None if total else True
     return tqdm(
-        desc="tokenising", total=total, unit="B", unit_scale=True, leave=False, disable=None
+        desc="tokenising", total=total, unit="B", unit_scale=True, leave=False, disable=disable
     )
 
 

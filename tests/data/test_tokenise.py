@@ -173,6 +173,7 @@ def test_a_mask_belongs_to_its_tokens(tmp_path, command, written):
         (b'{"prompt": "1+1", "completion": 2}', "`completion` is neither text nor messages"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no answer to train on"),
         (b'{"messages": [{"role": "user"}]}', "message 1 has no text"),
+        (b'{"messages": [{"role": "asistant", "content": "a"}]}', "did you mean `assistant`?"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -53,6 +53,7 @@ def test_overrides(program):
         ("model.args.name=a b", "run `compile conf=toy.yaml out=OUT 'model.args.name=a b'`"),
         ("data.path=a.txt", "run `compile conf=toy.yaml out=OUT data.path=a.txt`"),
         ("data.path=b.bin", "No such file"),
+        ("data.path=b*.bin", "no file matches"),
         ("train.steps=1.5", "must be a whole number from 1, not `1.5`"),
         ("optimizer.lr=nan", "must be a number from 0"),
         ("optimizer.groups=[{lr_scale:2}]", "must be a list such as"),

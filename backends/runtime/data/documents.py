@@ -36,7 +36,7 @@ class Documents(Corpus):
         self.masked = self.masked or not pack
 
     def fingerprint(self) -> str:
-        return f"{super().fingerprint()}-{derive(*self.tables):016x}"
+        return f"{super().fingerprint()}-{derive(self._pack, self._overlong, *self._firsts):016x}"
 
     def _count_samples(self) -> int:
         self._tables = [self._table(file) for file in self.files]

@@ -40,9 +40,6 @@ def _adopt_files(settings: Settings, value: Any) -> Any:
 
 
 def _adopt_held_out(settings: Settings, value: Any) -> Any:
-    if settings["eval"]["path"] is None and settings["eval"]["fraction"] is None:
-        raise NeedsCompiling("this program has no evaluation")
-    settings["eval"]["fraction"] = None  # The files take its place.
     if value is None or settings["eval"]["path"] is None:
         raise NeedsCompiling("whether there is an `eval.path` is compiled into the program")
     names = [name for group in _token_files(value) for name in group]
