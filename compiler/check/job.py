@@ -1,5 +1,6 @@
 """The running program, as `check` sees it: ranks that pause together and answer requests."""
 
+import json
 import os
 import re
 import signal
@@ -14,6 +15,7 @@ from subprocess import Popen
 from typing import Any
 
 from shardwright.backends.runtime.checkpoint.settings import PERIODIC
+from shardwright.backends.runtime.settings import flatten
 from shardwright.compiler.check import messages
 from shardwright.compiler.check.messages import Crash, Pause, Point, Refusal
 from shardwright.compiler.check.plan import Plan
@@ -39,11 +41,21 @@ _POINTS: dict[Point, str] = {
 
 _ONLOOKER = re.compile(r"/runtime/(faults|monitor)/\w+\.py$")
 """The watchdog's threads and the clocks around collectives, which are in every stack."""
-_UNATTENDED = (
-    *("faults.stop_signals=[]", "faults.hang_minutes=null", "faults.on_spike=warn"),
-    *("monitor.wandb=null", "monitor.tensorboard=false", "monitor.profile_steps=[]"),
-)
-"""`check` sends the signals and judges the hangs itself, and its run is not one to log."""
+_ONLY_TRAINING: dict[str, object] = {
+    # The run starts at step 1, takes each step once, and leaves no trace.
+    **dict.fromkeys(f"checkpoint.{key}" for key in (*PERIODIC, "load", "init_from")),
+    "checkpoint.keep_best": False,
+    "train.on_nonfinite": "skip",
+    "faults.on_spike": "warn",
+    "eval.every": None,
+    "monitor.wandb": None,
+    "monitor.tensorboard": False,
+    "monitor.profile_steps": [],
+    # `check` sends the signals, and judges hangs and replicas itself.
+    "faults.stop_signals": [],
+    "faults.hang_minutes": None,
+    "monitor.drift_every": None,
+}
 
 
 class Fault(UserError):
@@ -59,19 +71,17 @@ def start_job(plan: Plan, device: str, launcher: Launcher) -> Iterator["Job"]:
         listener.bind(str(scratch / messages.SOCKET))
         listener.listen(plan.ranks)
         flags = [scratch, plan.out.resolve(), "--device", device, "--run-dir", scratch / "run"]
-        flags += _without_checkpoints(plan.settings["checkpoint"])
-        if "faults" in plan.settings:  # release 0.1.0's programs have none
-            flags += _UNATTENDED
+        flags += _overrides(plan)
         process = launcher(_PROBE, plan.ranks, [str(flag) for flag in flags], scratch / "log")
         job = Job(plan, scratch, listener, process)
         stack.callback(job.close)
         yield job
 
 
-def _without_checkpoints(options: dict[str, Any]) -> list[str]:
-    """A check saves nothing, and starts from the weights that the plain model has."""
-    keys = (key for key in (*PERIODIC, "load", "init_from") if options.get(key))
-    return [f"checkpoint.{key}={'false' if options[key] is True else 'null'}" for key in keys]
+def _overrides(plan: Plan) -> list[str]:
+    """A program from an earlier release lacks some of the keys."""
+    known = flatten(plan.settings)
+    return [f"{key}={json.dumps(value)}" for key, value in _ONLY_TRAINING.items() if key in known]
 
 
 class Job:

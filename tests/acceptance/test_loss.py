@@ -10,10 +10,10 @@ from shardwright.compiler import compile_program
 from tests.check.conftest import checked  # noqa: F401
 from tests.loss.conftest import packed  # noqa: F401
 from tests.memory.test_plan import GPT, LLAMA, peak_in_a_step
-from tests.support.oracle import LOSS, overrides, plain_logits, read_outcome, samples_of
+from tests.support.oracle import LOSS, MASKED, overrides, plain_logits, read_outcome, samples_of
 from tests.support.ranks import run_program
 
-BOTH = "mask_documents=true z_loss=0.1"
+BOTH = f"{MASKED} z_loss=0.1"
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_layouts_give_the_plain_result(packed, out, name, layout):  # noqa: F811
     ("name", "layout"),
     [
         ("bloom", "tp=2 precision=fp16 train.loss_scale.initial=256 loss_chunk=5"),
-        ("llama", "pp=2 precision=bf16 eval.fraction=0.25 eval.every=1 debug.detect_nan=true"),
+        ("llama", "pp=2 precision=bf16 eval.fraction=0.25 debug.detect_nan=true"),
         ("HandWritten", "precision=bf16 debug.watch=[layers.0]"),
     ],
 )
@@ -63,7 +63,9 @@ def test_evaluation_masks_documents_and_leaves_the_penalty_out(packed, out):  # 
 def test_the_planned_peak_is_within_5_percent(model, layout, out):
     train = {"steps": 2, "seq_len": 256, "global_batch": 4, "micro_batch": 2}
     context = ["model.args.context=256"] if model is GPT else []
-    settings = overrides(out, BOTH, layout, "data.end_of_text=32", *context)
+    settings = overrides(
+        out, "data.mask_documents=true data.end_of_text=32 z_loss=0.1", layout, *context
+    )
     manifest = compile_program({"model": model, "train": train, "out": str(out)}, settings).manifest
     for stage, measured in run_program(out, around=peak_in_a_step, strict=False):
         assert manifest["stages"][stage]["resident_bytes"] == pytest.approx(measured, rel=0.05)

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from tests.check import nets
 from tests.released import RELEASE
 from tests.support.oracle import module_case
+from tests.support.ranks import run_program
 
 
 def agreeing(checked, out, **options):
@@ -115,3 +116,24 @@ def test_a_program_that_a_release_compiled_agrees(out, checked):
     settings.write_text(settings.read_text().replace("FOLDER", str(RELEASE)))
     report = agreeing(checked, out)
     assert subjects(report, "update") == {"tokens.weight", "mix.weight", "mix.bias"}
+
+
+def test_the_settings_of_a_long_run_do_not_disturb_it(net, out, checked, tmp_path):
+    """It neither resumes, nor takes a pause for a hang, nor needs Weights & Biases."""
+    case = net("Flat")
+    case.compile(tmp_path / "earlier", "train.steps=1")
+    run_program(tmp_path / "earlier")
+    case.compile(
+        out,
+        f"checkpoint.load={tmp_path}/earlier/run checkpoint.keep_best=true checkpoint.keep_every=1",
+        "eval.fraction=0.25 eval.every=1 monitor.wandb=project faults.hang_minutes=0.0001",
+        "train.on_nonfinite=rollback train.epochs=1",
+    )
+    assert {each.step for each in agreeing(checked, out).measurements} == {1, 2}
+
+
+def test_a_step_with_no_counted_target_agrees(net, out, checked, tmp_path):
+    case = net("Flat").as_documents(tmp_path)
+    case.counted[: case.global_batch] = False
+    case.compile(out, "dp=2 z_loss=0.1")
+    agreeing(checked, out)

@@ -54,7 +54,7 @@ def test_each_schedule_steps_with_sequence_parallelism(schedule, tmp_path):
     [
         "precision=bf16 zero=1 train.reduce_precision=bf16 recompute=selective",
         "precision=fp16 zero=3 sequence=true memory.loss_chunk=5",
-        "precision=bf16 mask_documents=true data.end_of_text=32 z_loss=0.1",
+        "precision=bf16 data.mask_documents=true data.end_of_text=32 z_loss=0.1",
     ],
 )
 @pytest.mark.parametrize("model", MODELS)

@@ -14,8 +14,7 @@ from shardwright.passes.canonicalize import Canonicalize
 from shardwright.passes.documents import MaskDocuments
 from shardwright.passes.fold import Fold
 from tests.loss import nets
-
-MASKED = "mask_documents=true"
+from tests.support.oracle import MASKED
 
 
 @pytest.mark.parametrize(

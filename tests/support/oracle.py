@@ -18,6 +18,7 @@ LOSS, GRAD_NORM, UPDATE = 2e-5, 2e-4, 1e-3
 """The standard tolerances, all relative."""
 VOCAB = 101
 END_OF_TEXT, IGNORED = 2, -100
+MASKED = f"data.mask_documents=true data.end_of_text={END_OF_TEXT}"
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Case:
         parts = samples_of(self.tokens, self.seq_len, self.counted)
         tensors = [{"_target_": "torch.tensor", "data": part.tolist()} for part in parts]
         dataset = {"_target_": "torch.utils.data.TensorDataset", "_args_": tensors}
-        return {"dataset": dataset, "end_of_text": END_OF_TEXT, "shuffle": False}
+        return {"dataset": dataset, "shuffle": False}
 
     def compile(self, out, *settings, strategy=None):
         config = {
@@ -109,7 +110,6 @@ def expand(overrides):
         **dict.fromkeys(["recompute", "budget", "loss_chunk"], "memory"),
         **dict.fromkeys(["optimizer", "params", "activations"], "memory.offload"),
         **dict.fromkeys(["micro_batch", "precision", "z_loss"], "train"),
-        "mask_documents": "data",
         "attention": "backend",
     }
     words = [word for override in overrides for word in override.split()]
