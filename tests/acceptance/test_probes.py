@@ -5,8 +5,8 @@ import pytest
 from tests.probes import nets
 from tests.probes.support import metrics
 from tests.probes.test_evaluation import eval_losses, held_out, plain_eval_loss
-from tests.support.oracle import GRAD_NORM, module_case
-from tests.support.ranks import torchrun
+from tests.support.oracle import GRAD_NORM, LOSS, module_case
+from tests.support.ranks import run_program, torchrun
 
 EVERYTHING = "debug.watch=['*'] debug.detect_nan=true"
 
@@ -45,3 +45,14 @@ def test_a_nan_ends_a_torchrun_job_with_one_message(tmp_path, out):
     assert finished.returncode == 1
     assert finished.stderr.count("is not finite, in step 1") == 1
     assert "hidden = hidden + (hidden * 0).sqrt()" in finished.stderr
+
+
+def test_they_compose_with_masked_documents_and_the_z_loss(family, tmp_path):
+    """The z-loss is no part of `eval_loss`, so at a rate of almost 0 it changes nothing."""
+    common = "data.mask_documents=true data.end_of_text=7 eval.fraction=0.3 optimizer.lr=1e-12"
+    losses = []
+    for name, layout in (("one", ""), ("many", "tp=2 pp=2 loss_chunk=5 train.z_loss=0.5")):
+        out = family("llama").compile(tmp_path / name, common, EVERYTHING, layout).out
+        run_program(out)
+        losses.append(eval_losses(out))
+    assert losses[1] == pytest.approx(losses[0], rel=LOSS)
