@@ -58,7 +58,6 @@ class NanDetector:
         if (place := forward if is_searching else min(forward, late)) != _NONE:
             if self._mesh.rank == 0:
                 print(self._describe(place), file=sys.stderr, flush=True)
-            self._mesh.max(0)  # torchrun would kill rank 0 if another rank left before it printed
             raise SystemExit(1)
 
     def _describe(self, place: int) -> Problem:

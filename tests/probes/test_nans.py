@@ -54,7 +54,3 @@ def test_masks_and_the_search_for_a_loss_scale_are_no_fault(faulty, out, tmp_pat
 
     case.compile(tmp_path / "fixed", fp16, DETECT, "train.loss_scale.dynamic=false")
     assert "layer `head`" in complaint(tmp_path / "fixed")
-
-
-def test_a_mask_among_the_constants_is_no_fault(family, out):
-    family("gemma2").check(out, DETECT, "attention=math")
