@@ -1,5 +1,6 @@
 """What a run reports about itself."""
 
+import itertools
 import json
 import sys
 import time
@@ -9,11 +10,13 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardwright.backends.runtime.errors import UsageError
 from shardwright.backends.runtime.monitor.boards import Boards, require_boards
 from shardwright.backends.runtime.monitor.plan import known_peak
+from shardwright.backends.runtime.monitor.waits import Waits
 from shardwright.compiler.dsl import build_model
 from tests.faults.support import SIZES, before_updates, compile_gpt, failure, patch, rank
 from tests.runtime import toy
@@ -58,6 +61,33 @@ def test_model_flops_are_the_plain_models_in_any_layout(split_gpt, out):
     for program in (split_gpt, compile_gpt(out, *layout)):
         manifest = json.loads((program / "manifest.json").read_text())
         assert manifest["model_flops"] == linears + causal_attention
+
+
+def test_on_a_gpu_waits_are_timed_by_events_that_nobody_waits_for(monkeypatch):
+    class Event:
+        """It has no `synchronize`. Each is recorded a second after the one before."""
+
+        clock = itertools.count(step=1000)
+
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.time = next(self.clock)
+
+        def elapsed_time(self, end):
+            return end.time - self.time
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(dist, "all_reduce", lambda async_op=False: None)
+    waits = Waits(torch.device("cuda"))
+    with waits.installed():
+        for blocking in (3, 2):
+            dist.all_reduce()  # between steps
+            waits.start()
+            for index in range(5):
+                dist.all_reduce(async_op=index >= blocking)
+            assert waits.stop() == blocking
 
 
 def test_no_peak_is_made_up():

@@ -92,10 +92,13 @@ def test_the_flag_rolls_back_once(tmp_path):
         assert ending.status == 2 and words in ending.output
     assert numbers(run) == before
 
-    flags = "train.steps=12", "--roll-back-to", 3
+    flags = "train.steps=12", "checkpoint.keep=9", "--roll-back-to", 3
     assert run_program(out, *flags, "--stop-after", 5, around=with_batches()) == [[2, 6, 7]]
     assert run_program(out, *flags, around=with_batches()) == [list(range(8, 15))]
     assert_as_without({3, 4, 5}, out, run)
+
+    flags = "train.steps=12", "--roll-back-to", 9, "--skip-batches", 10**9
+    assert run_program(out, *flags, "--stop-after", 10, around=with_batches())[0][-1] == 10**9 + 12
 
 
 def test_a_nan_that_one_tensor_rank_alone_has_reaches_no_weight(split_gpt, tmp_path):

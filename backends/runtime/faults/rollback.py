@@ -4,6 +4,7 @@ The steps between the checkpoint and those batches are taken again as they were,
 does not depend on when checkpoints happened to be saved.
 """
 
+import math
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -143,11 +144,13 @@ class Rollbacks:
         state = self._state
         batch = state.settings["train"]["global_batch"]
         position = self._after_skipped(state.loader.position)
-        for _ in range(state.step + 1, step):
-            position = self._after_skipped(position + batch)
         for _ in range(step, state.step + 1):
             position = max(0, self._before_skipped(position) - batch)
-        return position
+        ahead = max(0, step - state.step - 1)
+        for start, _ in sorted(self._skipped()):
+            steps = min(ahead, max(0, math.ceil((start - position) / batch)))
+            position, ahead = self._after_skipped(position + steps * batch), ahead - steps
+        return position + ahead * batch
 
     def _after_skipped(self, position: int) -> int:
         for start, stop in sorted(self._skipped()):

@@ -97,8 +97,8 @@ class Watchdog:
             text += f"\n{device}"
         with suppress(OSError):
             self._folder.mkdir(exist_ok=True)
-            with (self._folder / f"rank-{mesh.rank}.txt").open("w", encoding="utf-8") as file:
-                print(text, end="\n\n", file=file, flush=True)
+            with (self._folder / f"rank-{mesh.rank}.txt").open("a", encoding="utf-8") as file:
+                print(text, time.asctime(), sep="\n\n", file=file, flush=True)
                 faulthandler.dump_traceback(file)
         if is_first or mesh.size == 1:
             time.sleep(REPORT_SECONDS)
