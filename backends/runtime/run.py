@@ -190,7 +190,7 @@ class Run:
 
     def _leave_together(self, _: object, error: BaseException | None, __: object) -> None:
         """A rank that left early would pass for dead, and torchrun would end the others."""
-        self._watchdog.activity = "the exit" if error is None else f"the exit after {error!r}"
+        self._watchdog.activity = "the exit" if error is None else f"the exit after {error!r:.80}"
         self._checkpoints.close()
         is_shared = error.is_shared if isinstance(error, Problem) else isinstance(error, SystemExit)
         if error is None or is_shared:

@@ -62,7 +62,8 @@ def test_twenty_kills_change_no_bit(out, tmp_path):
     for kill in range(20):
         flags = "--run-dir", run, "--stop-after", 3 * kill + 4, "checkpoint.keep=1"
         ending = failure(out, *flags, around=killed_at_random(kill, run), strict=False)
-        assert ending.status == -signal.SIGKILL, ending
+        # A survivor that waits for the victim's part of a save is ended by its watchdog.
+        assert ending.status == -signal.SIGKILL or "has died" in ending.output, ending
         within_saves += any(run.glob("checkpoints/.*.partial"))
     assert within_saves and 0 < max(list_checkpoints(run)) < 64
     run_program(out, "--run-dir", run, strict=False)

@@ -113,7 +113,9 @@ class Rollbacks:
                 write_journal(self._journal, [*self._done, rollback])
         self._done.append(rollback)
         outcome = self._go_back(checkpoint)
-        if skipped:
+        if len(skipped) == 1:
+            outcome += f"; the batch of step {skipped[0]} will be skipped"
+        elif skipped:
             outcome += f"; the batches of steps {skipped[0]} to {skipped[-1]} will be skipped"
         return outcome
 
