@@ -13,6 +13,7 @@ from shardwright.backends.pytorch.layout import describe_layout
 from shardwright.backends.runtime.errors import UsageError
 from shardwright.backends.runtime.optimizer import parameter_rules
 from shardwright.compiler.budget.heap import needs_tight_heap
+from shardwright.compiler.cluster import describe_job, launch_files
 from shardwright.compiler.config import Config, LoadedConfig
 from shardwright.compiler.data import PreparedData, prepare_data
 from shardwright.compiler.evaluation import check_eval_mode
@@ -49,6 +50,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
         imports = load_imports(config.model.imports)
         model = load_model(config.model, loaded.folder)
         strategy = resolve_strategy(loaded, model.module)
+        launch = launch_files(config, describe_job(config, model.name, strategy))
         shape = config.train.micro_batch, config.train.seq_len
         dtype = DTYPES[config.train.precision]
         trace_model = partial(trace, model.forward, model.module, shape, model.buffer_values, dtype)
@@ -80,6 +82,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
         manifest = describe_program(lowered, config)
         files: dict[str, str | bytes | Path] = {
             **emit_source(lowered.program, imports.sources),
+            **launch,
             **model.files,
             **data.files,
             **_dumps(lowered),

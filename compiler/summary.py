@@ -13,8 +13,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from shardwright.backends.launch import BATCH_SCRIPT, TRAIN_JOB, Job
 from shardwright.backends.pytorch.ranges import describe_calls
 from shardwright.backends.runtime.errors import counted
+from shardwright.compiler.cluster import job_warnings
+from shardwright.compiler.config.keys import default_of
 from shardwright.compiler.config.sizes import format_size
 from shardwright.compiler.driver import CompiledProgram
 from shardwright.compiler.dsl.patterns import ModuleTree
@@ -87,6 +90,7 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
         yield "also split", ", ".join(others)
     yield from _memory_rows(compiled, tree)
     yield "data", compiled.data.description
+    yield "cluster", f"{Job.of(compiled.model.name, strategy)}: {BATCH_SCRIPT} or {TRAIN_JOB}"
 
 
 def _memory_rows(compiled: CompiledProgram, tree: ModuleTree) -> Iterator[tuple[str, str]]:
@@ -135,6 +139,11 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
     config, model, strategy = compiled.config, compiled.model, compiled.lowered.strategy
     ranks, gpus = strategy.mesh.world_size, torch.cuda.device_count()
     yield from compiled.data.warnings
+    yield from job_warnings(Job.of(model.name, strategy))
+    if config.train.epochs and config.train.steps != default_of("train.steps"):
+        yield "train.steps has no effect, as train.epochs takes its place"
+    if config.launch.slurm.time and "SIGUSR1" not in config.faults.stop_signals:
+        yield "without SIGUSR1 in faults.stop_signals, a Slurm job does not stop before its limit"
     if model.pretrained and not (config.data.path or config.data.dataset):
         yield "a pretrained model is trained on the built-in text; set data.path to use your own"
     if model.max_positions and config.train.seq_len > model.max_positions:

@@ -16,7 +16,7 @@ import torch
 
 from .errors import UsageError
 from .fresh import replay
-from .weight_files import WeightFiles
+from .weight_files import WeightFiles, find_moved
 
 STORED_FILE = "initial.safetensors"
 
@@ -49,7 +49,7 @@ class InitialWeights:
 
     def _find_in_files(self, name: str, entry: dict[str, Any]) -> tuple[WeightFiles, str] | None:
         init = entry["init"]
-        path = self._weights_path or init.get("file")
+        path = self._weights_path or (init.get("file") and find_moved(init["file"]))
         if path and entry["persistent"]:
             files = self._open(Path(path))
             for key in (init.get("key"), name, *entry["aliases"]):

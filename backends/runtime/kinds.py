@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 Settings = dict[str, Any]
 
+REPLACES = {"train.steps": "epochs", "optimizer.warmup_steps": "warmup_ratio"}
+"""Settings with a sibling that would otherwise take their place."""
+
 
 class NeedsCompiling(Exception):
     """A valid value that this program cannot take. The message says why."""
@@ -43,6 +46,11 @@ def optional(kind: Kind) -> Kind:
 
 def is_list(value: Any, accepts: Callable[[Any], bool]) -> bool:
     return isinstance(value, list) and all(map(accepts, value))
+
+
+def is_whole_float(value: Any) -> bool:
+    """Whether it is an integer that was written as `1e9`."""
+    return type(value) is float and value.is_integer() and abs(value) < 2**63
 
 
 def absolute(path: str) -> str:

@@ -98,6 +98,15 @@ def check_ranks(layout: Layout, program: Path) -> None:
             help=f"run `torchrun --nproc-per-node {compiled} {shlex.quote(script)}`, or compile "
             f"again with parallel.dp, tp and pp that multiply to {started}",
         )
+    group, here = dict(layout["mesh"]).get("tp", 1), int(os.getenv("LOCAL_WORLD_SIZE", started))
+    if here % group:
+        raise UsageError(
+            f"a tensor group of {group} ranks would span nodes, as this one has {here}",
+            at=f"--nproc-per-node {here}",
+            note="its ranks exchange activations in every layer, so they must share a node",
+            help=f"start a multiple of {group} ranks on each node, or compile again with a "
+            f"parallel.tp that divides {here}",
+        )
 
 
 def choose_device(requested: str | None) -> torch.device:

@@ -18,10 +18,12 @@ from .faults.settings import FAULT_SETTINGS
 from .kinds import (
     PATH,
     POSITIVE,
+    REPLACES,
     Kind,
     NeedsCompiling,
     Settings,
     absolute,
+    is_whole_float,
     optional,
     whole,
 )
@@ -52,11 +54,10 @@ LAUNCH_SETTINGS = {
     **FAULT_SETTINGS,
 }
 
-_REPLACES = {"train.steps": "epochs", "optimizer.warmup_steps": "warmup_ratio"}
-"""Settings with a sibling that would otherwise take their place."""
-
 _OPEN_ENDED = ("model.args.", "model.config.", "model.module.")
-_SCALAR = re.compile(r""" "(?:[^"\\]|\\.)*" | '[^']*' | [^\[\]{},:\s][^\[\]{},:]* """, re.VERBOSE)
+_SCALAR = re.compile(
+    r""" "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*' | [^\[\]{},:\s][^\[\]{},:]* """, re.VERBOSE
+)
 
 
 def read_settings(program: Path, overrides: Sequence[str] = ()) -> Settings:
@@ -92,9 +93,11 @@ def _apply(settings: Settings, override: str) -> None:
             at="the command line",
             help="change a setting like this: optimizer.lr=1e-4",
         )
-    key, value = key.lstrip("+"), _parse(text)
-    known = flatten(settings)
-    if key in known and value == known[key] and key not in _REPLACES:
+    key, text, known = key.lstrip("+"), text.strip(), flatten(settings)
+    readings = _readings(text)
+    if key in LAUNCH_SETTINGS:
+        readings = [value for value in readings if LAUNCH_SETTINGS[key].accepts(value)][:1]
+    if key in known and known[key] in readings and key not in REPLACES:
         return
     if key not in LAUNCH_SETTINGS:
         if key.startswith(_OPEN_ENDED) or any(f"{name}.".startswith(f"{key}.") for name in known):
@@ -106,20 +109,20 @@ def _apply(settings: Settings, override: str) -> None:
             at=override,
             help=f"did you mean `{nearest[0]}`?" if nearest else "settings.json lists them",
         )
-    if not LAUNCH_SETTINGS[key].accepts(value):
+    if not readings:
         raise UsageError(
             f"`{key}` must be {LAUNCH_SETTINGS[key].description}, not `{text}`", at=override
         )
 
     try:
-        value = LAUNCH_SETTINGS[key].adopt(settings, value)
+        value = LAUNCH_SETTINGS[key].adopt(settings, readings[0])
     except NeedsCompiling as reason:
         raise _needs_compiling(settings, override, str(reason)) from None
     *parents, name = key.split(".")
     section = reduce(getitem, parents, settings)
     section[name] = value
-    if key in _REPLACES:
-        section[_REPLACES[key]] = None
+    if key in REPLACES:
+        section[REPLACES[key]] = None
 
 
 def _needs_compiling(settings: Settings, override: str, reason: str) -> UsageError:
@@ -133,20 +136,30 @@ def _quoted(text: str) -> str:
     return text if re.fullmatch(r"[\w/.+-]+", text) else "'" + text.replace("'", "\\'") + "'"
 
 
+def _readings(text: str) -> list[Any]:
+    """What may be meant, likeliest first: `1e3` can be a count or a folder, and `AdamW` a name."""
+    value = _parse(text)
+    if isinstance(value, str):
+        return [value, value.lower()]
+    if type(value) in (int, float):
+        return [value, *([int(value)] if is_whole_float(value) else []), text]
+    return [value]
+
+
 def _parse(text: str) -> Any:
     """A value as `compile` takes it: like JSON, but strings need no quotes."""
     if not text.startswith(("[", "{")):
         return _parse_scalar(text)
     try:
         return json.loads(_SCALAR.sub(lambda word: json.dumps(_parse_scalar(word[0])), text))
-    except json.JSONDecodeError:
+    except (json.JSONDecodeError, RecursionError):
         return text
 
 
 def _parse_scalar(text: str) -> Any:
     text = text.strip()
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-        return text[1:-1]
+        return text[1:-1].replace("\\" + text[0], text[0])
     for convert in (int, float):
         try:
             return convert(text)

@@ -1,6 +1,7 @@
 """Files of weights: safetensors or PyTorch's own format, in one piece or in shards."""
 
 import json
+import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -72,6 +73,17 @@ class WeightFiles:
                 key: StoredTensor(file, tuple(part.get_shape()), "F" in part.get_dtype())
                 for key, part in parts.items()
             }
+
+
+def find_moved(compiled: str) -> Path:
+    """Weights that the compiler found in its Hugging Face cache may be in this machine's."""
+    path = Path(compiled)
+    if path.exists() or path.parent.name != "snapshots":
+        return path
+    home = os.getenv("HF_HOME") or Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    cache = Path(os.getenv("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
+    here = cache.joinpath(*path.parts[-3:])  # the same model, at the same commit
+    return here if here.exists() else path
 
 
 def list_files(path: Path) -> list[Path]:

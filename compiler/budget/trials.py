@@ -1,9 +1,9 @@
 """Trying strategies that differ only in what they do with memory."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, islice, repeat
 from typing import Any
 
+from shardwright.backends.launch import ranks_per_node
 from shardwright.ir.graph import Call, Graph
 from shardwright.ir.program import Program
 from shardwright.ir.strategy import Strategy
@@ -67,7 +67,14 @@ class Trials:
 
 
 def fullest_node(stages: Sequence[int], strategy: Strategy) -> int:
-    """The most bytes on a node, from those of a rank of each stage. Its ranks are consecutive."""
-    each, size = strategy.mesh.world_size // len(stages), strategy.devices_per_node
-    ranks = chain.from_iterable(repeat(held, each) for held in stages)
-    return max(sum(islice(ranks, size)) for _ in range(0, strategy.mesh.world_size, size))
+    """The most bytes on a node, from those of a rank of each stage. Its ranks are consecutive.
+
+    Nodes may be filled one by one, or evenly as the launch files do it.
+    """
+    mesh, devices = strategy.mesh, strategy.devices_per_node
+    ranks = [held for held in stages for _ in range(mesh.world_size // len(stages))]
+    return max(
+        sum(ranks[first : first + size])
+        for size in {devices, ranks_per_node(mesh, devices)}
+        for first in range(0, mesh.world_size, size)
+    )

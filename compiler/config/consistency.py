@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, fields
 
+from shardwright.backends.runtime.kinds import REPLACES
 from shardwright.backends.runtime.modes import USED_ONLY_BY
 from shardwright.compiler.config.keys import default_of, either, value_of
+from shardwright.compiler.config.limits import TOKENS
 from shardwright.compiler.config.nodes import Node
 from shardwright.compiler.config.schema import Config
-from shardwright.ir.diagnostics import UserError
+from shardwright.ir.diagnostics import Location, UserError
 
 MODEL_SOURCES = {
     "model.hf": ("model.pretrained", "model.config", "model.weights"),
@@ -40,10 +42,21 @@ def without_replaced_model(before: Node, after: Node, defaults: Node) -> Node:
     return after
 
 
+def without_replaced_siblings(tree: Node, defaults: Node) -> Node:
+    """As at launch, `train.steps` on the command line takes the place of a file's `epochs`."""
+    for key, name in REPLACES.items():
+        sibling = f"{key.rpartition('.')[0]}.{name}"
+        given, replaced = tree.find(key), tree.find(sibling)
+        sources = [node.origin.source for node in (given, replaced) if node]
+        if sources == ["command line", "file"]:
+            tree = tree.replaced(sibling, defaults.find(sibling))
+    return tree
+
+
 def check_consistency(config: Config, tree: Node) -> None:
     """Checks the keys that no statement can set. `compiler/strategy` checks the others."""
     checks = _check_model, _check_optimizer, _check_precision, _check_recompute
-    for check in (*checks, _check_eval, _check_checkpoint):
+    for check in (*checks, _check_eval, _check_checkpoint, _check_size):
         check(_Given(config, tree))
 
 
@@ -55,10 +68,12 @@ class _Given:
     def changed(self, key: str) -> bool:
         return value_of(self.config, key) != default_of(key)
 
-    def error(self, message: str, *keys: str, help: str) -> UserError:
+    def places(self, *keys: str) -> list[Location]:
         nodes = filter(None, map(self.tree.find, keys))
-        places = [node.origin.at for node in nodes if node.origin.at]
-        return UserError(message, at=places, key=keys[0], help=help)
+        return [node.origin.at for node in nodes if node.origin.at]
+
+    def error(self, message: str, *keys: str, help: str) -> UserError:
+        return UserError(message, at=self.places(*keys), key=keys[0], help=help)
 
 
 def _check_model(given: _Given) -> None:
@@ -137,6 +152,14 @@ def _check_checkpoint(given: _Given) -> None:
     if given.changed(key := "checkpoint.keep_best") and not given.changed("eval.every"):
         help = "set `eval.every`, with `eval.path` or `eval.fraction`"
         raise given.error(f"`{key}` needs evaluation losses to compare", key, help=help)
+
+
+def _check_size(given: _Given) -> None:
+    train = given.config.train
+    if train.micro_batch * train.seq_len > TOKENS.most:
+        keys = ["train.seq_len", "train.micro_batch"]
+        key = max(keys, key=lambda each: value_of(given.config, each))
+        raise TOKENS.error("a micro-batch", key=key, at=given.places(*keys), help=f"lower `{key}`")
 
 
 def _check_recompute(given: _Given) -> None:

@@ -5,6 +5,7 @@ import math
 import operator
 import os
 import types
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from shardwright.compiler.config.keys import KEY_TYPES, SECTIONS, either, field_types, spell
@@ -22,15 +23,9 @@ _NOUNS = {
     dict: "a mapping",
     list: "a list",
 }
+_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 # Words whose nearest spelling would be the wrong choice, or none.
-_SYNONYMS = {
-    "gpu": "cuda",
-    "host": "cpu",
-    "disk": "nvme",
-    "float32": "fp32",
-    "float16": "fp16",
-    "half": "fp16",
-}
+_SYNONYMS = {"gpu": "cuda", "host": "cpu", "disk": "nvme", "half": "fp16"}
 _BOUNDS = {
     "at_least": operator.ge,
     "above": operator.gt,
@@ -124,6 +119,8 @@ def _section(node: Node, section: Any, key: str) -> Any:
 
 def _choice(node: Node, choices: tuple[Any, ...], key: str) -> Any:
     value = _scalar(node, type(choices[0]))
+    if isinstance(value, str):
+        value = _SPELLINGS.get(value.lower(), value.lower())
     if value not in choices:
         working = WORKING_VALUES.get(key, choices)
         word = spell(node.plain()).lower()
@@ -170,7 +167,9 @@ def _number(value: Any) -> int | float | None:
         return None
     if not math.isfinite(number):
         return None
-    return int(value) if str(value).isdecimal() else number
+    with suppress(ValueError):
+        return int(str(value))  # A float would round a large seed.
+    return number
 
 
 def _check_range(node: Node, value: float, bounds: Range, key: str, nullable: bool) -> None:

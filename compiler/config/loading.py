@@ -12,7 +12,11 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from shardwright.compiler.config.consistency import check_consistency, without_replaced_model
+from shardwright.compiler.config.consistency import (
+    check_consistency,
+    without_replaced_model,
+    without_replaced_siblings,
+)
 from shardwright.compiler.config.convert import to_config
 from shardwright.compiler.config.defaults import expand_defaults
 from shardwright.compiler.config.implied import with_micro_batch, without_overruled
@@ -66,7 +70,8 @@ class LoadedConfig:
         if self.config.strategy or (self.config.model.spec or "").endswith(".sw"):
             # Written out, these defaults could contradict a strategy block.
             omitted |= {k for k in defaults if k.startswith(("parallel.", "memory.", "backend."))}
-        omitted |= defaults & {"parallel.chunks"}  # Left out, it follows the schedule.
+        # Left out, these follow the schedule and the tensor groups.
+        omitted |= defaults & {"parallel.chunks", "cluster.devices_per_node"}
         if self.source("parallel.tp") == "command line" and self.config.parallel.tp == 1:
             omitted.add("parallel.sequence")  # In a file, it would be an error beside tp=1.
         return OmegaConf.to_yaml(escape(_omit(dataclasses.asdict(self.config), omitted)))
@@ -107,7 +112,7 @@ def load_configs(
         name, folder, spelled = "model", Path.cwd(), None
         search = SearchPath(folder)
     else:
-        path = _find(str(conf))
+        path = _find(str(conf).rstrip("\r"))
         document, name, search = Document.read(path), path.stem, SearchPath(path.parent)
         folder, spelled = (Path.cwd(), name) if path.parent == RECIPES else (path.parent, str(path))
 
@@ -165,6 +170,7 @@ def _compose(document: Document, search: SearchPath, run: Sequence[Override], na
         if override not in choices:
             tree = apply(override, tree, defaults)
     tree = without_replaced_model(from_files, tree, defaults)
+    tree = without_replaced_siblings(tree, defaults)
     return without_overruled(interpolate(tree), defaults)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from hydra.errors import HydraException
 
 from shardwright.compiler.config.convert import unknown_key
 from shardwright.compiler.config.keys import KEY_TYPES, SECTIONS, holds_path
+from shardwright.compiler.config.limits import NESTING, RUNS, nesting
 from shardwright.compiler.config.nodes import Node, Origin
 from shardwright.compiler.config.search_path import SearchPath
 from shardwright.ir.diagnostics import Location, UserError
@@ -57,7 +59,10 @@ def parse_runs(
     arguments: Sequence[str], search: SearchPath, *, multirun: bool
 ) -> list[list[Override]]:
     """The overrides of each run: one run for each combination of swept values."""
-    choices = [_alternatives(argument, search, multirun) for argument in arguments]
+    # A script that was saved on Windows leaves a CR on the last word of each line.
+    choices = [_alternatives(argument.rstrip("\r"), search, multirun) for argument in arguments]
+    if math.prod(map(len, choices)) > RUNS.most:
+        raise RUNS.error("the sweep", at=[each[0].at for each in choices if len(each) > 1])
     return [list(run) for run in itertools.product(*choices)]
 
 
@@ -79,7 +84,9 @@ def _alternatives(argument: str, search: SearchPath, multirun: bool) -> list[Ove
     if isinstance(glob := sweep.value(), hydra_types.Glob):
         texts = glob.filter(search.options(override.key))
     else:
-        texts = list(sweep.sweep_string_iterator())
+        texts = list(itertools.islice(sweep.sweep_string_iterator(), RUNS.most + 1))
+    if len(texts) > RUNS.most:
+        raise RUNS.error("the sweep", at=at)
     if not texts:
         raise UserError(f"the sweep over `{override.key}` has no values", at=at)
     singles = (_parse(f"{sweep.get_key_element()}={text}", at) for text in dict.fromkeys(texts))
@@ -93,6 +100,8 @@ def _parse(argument: str, at: Location) -> Override:
     if not key or (text is None and prefix != "~"):
         help = "write key=value with no spaces, as in `parallel.dp=2`"
         raise UserError(f"`{argument}` is not an override", at=at, help=help)
+    if nesting(argument) > NESTING.most:
+        raise NESTING.error("this override", at=at)
     try:
         parsed = OverridesParser.create().parse_override(argument)
     except HydraException:
@@ -132,6 +141,8 @@ def apply(override: Override, tree: Node, defaults: Node) -> Node:
 
 def _check_key(override: Override, tree: Node) -> None:
     key = override.key
+    if key.count(".") >= NESTING.most:
+        raise NESTING.error("this key", at=override.at)
     if not any(f"{key}.".startswith(f"{k}.") or k.startswith(f"{key}.") for k in KEY_TYPES):
         raise unknown_key(key, override.at)
     parts = key.split(".")

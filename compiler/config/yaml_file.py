@@ -7,12 +7,14 @@ from typing import Any
 
 import yaml
 
+from shardwright.compiler.config.limits import FILE_BYTES, NESTING, VALUES, read_limited
 from shardwright.compiler.config.nodes import Node, Origin, shown
 from shardwright.ir.diagnostics import Location, UserError
 
 _TAG = "tag:yaml.org,2002:"
-_INTEGER = re.compile(r"[-+]?\d+(_\d+)*$")
-_FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?(\d+(_\d+)*)?|\.\d+)([eE][-+]?\d+)?$")
+_SHORT = r"(?=.{,100}$)"  # Longer digits are text: Python refuses to read thousands of them.
+_INTEGER = re.compile(_SHORT + r"[-+]?\d+(_\d+)*$")
+_FLOAT = re.compile(_SHORT + r"[-+]?(\d+(_\d+)*\.?(\d+(_\d+)*)?|\.\d+)([eE][-+]?\d+)?$")
 _LAYOUT = re.compile(r"^[ \xa0]*(-[ \xa0]+)?([\w.-]+:[ \xa0]+)?", re.MULTILINE)
 
 _SYNTAX_HINTS = {
@@ -26,10 +28,7 @@ _SYNTAX_HINTS = {
 
 
 def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"cannot read {shown(path)}: {error.strerror}") from None
+    data = read_limited(path, shown(path))
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
@@ -50,9 +49,12 @@ class _Reader:
         self.text = text
         self.lines = text.split("\n")
         self.path = path
+        self.shown = shown(path)
+        self.values = self.characters = 0
 
     def read(self) -> Node:
         try:
+            self.check_extent()
             documents = [
                 document
                 for document in yaml.compose_all(self.text, yaml.SafeLoader)
@@ -80,8 +82,29 @@ class _Reader:
             message = f"invalid YAML: the control character U+{error.character:04X}"
             raise UserError(message, at=at, help="remove it, and save the file as UTF-8") from None
 
+    def check_extent(self) -> None:
+        """Comes before composing, which recurses."""
+        depth = values = 0
+        for event in yaml.parse(self.text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            values += isinstance(event, yaml.NodeEvent)
+            for limit, amount in ((NESTING, depth), (VALUES, values)):
+                if amount > limit.most:
+                    raise limit.error("the config", at=self.place(event.start_mark))
+
+    def count(self, item: yaml.Node, at: Location, depth: int) -> None:
+        """A few lines of aliases can stand for a config of any size."""
+        self.values += 1
+        self.characters += len(item.value) if isinstance(item, yaml.ScalarNode) else 0
+        amounts = {NESTING: depth, VALUES: self.values, FILE_BYTES: self.characters}
+        for limit, amount in amounts.items():
+            if amount > limit.most:
+                raise limit.error("with its aliases written out, the config", at=at)
+
     def node(self, item: yaml.Node, key_at: Location | None, parents: tuple[Any, ...]) -> Node:
         at = self.place(item.start_mark, item.end_mark)
+        self.count(item, at, len(parents))
         if any(item is parent for parent in parents):
             raise UserError("this value contains itself", at=at, help="remove the alias to it")
         if not item.tag.startswith(_TAG) or item.tag.startswith(_TAG + "python"):
@@ -135,7 +158,7 @@ class _Reader:
     def place(self, start: Any, end: Any = None) -> Location:
         width = end.column - start.column if end and end.line == start.line else 1
         text = self.lines[min(start.line, len(self.lines) - 1)]
-        return Location(shown(self.path), start.line + 1, text, start.column + 1, width)
+        return Location(self.shown, start.line + 1, text, start.column + 1, width)
 
     def syntax_error(self, error: yaml.MarkedYAMLError) -> UserError:
         mark, opened = error.problem_mark, error.context_mark

@@ -65,6 +65,7 @@ class Evaluator(ABC):
         return self.check(kind, node, self.evaluate(node))
 
     def check(self, kind: Kind, node: Node, value: Any) -> Any:
+        value = kind.read(value)
         if not kind.admits(value):
             raise self.source.error(
                 f"{self.source.quote(node)} must be {kind.description}, but is {describe(value)}",

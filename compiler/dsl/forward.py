@@ -187,8 +187,10 @@ class ForwardTranslator(Evaluator):
         return Computed(self._emit(node, run, [layer, *inputs]), count)
 
     def _call_function(self, node: Node, name: str) -> Computed:
-        function, arguments = FUNCTIONS[name], self.arguments(node.children[1:])
-        bound = signature_of(name, function.run).bind(arguments, self.source.locate(node))
+        function = FUNCTIONS[name]
+        signature = signature_of(name, function.run)
+        arguments = signature.read(self.arguments(node.children[1:]))
+        bound = signature.bind(arguments, self.source.locate(node))
         named = {each.keyword: each.value for each in arguments if each.keyword}
         if "training" in inspect.signature(function.run).parameters:
             named["training"] = Computed(ast.Attribute(_load(_SELF), "training", ast.Load()))

@@ -7,6 +7,7 @@ from typing import Any
 from lark import Token
 from torch import nn
 
+from shardwright.compiler.config import limits
 from shardwright.compiler.dsl.expressions import Evaluator
 from shardwright.compiler.dsl.forward import ForwardTranslator
 from shardwright.compiler.dsl.functions import FUNCTIONS
@@ -189,6 +190,11 @@ class _ModuleBuilder(Evaluator):
             first, left, second, right = second, right, first, left
         if sign == "*" and isinstance(first, nn.Module):
             count = self.check(SIZE, right, second)
+            members = count * (len(list(first.modules())) + len(list(first.parameters())))
+            for limit, amount in ((limits.LAYERS, count), (limits.MEMBERS, members)):
+                if amount > limit.most:
+                    at, note = self.source.locate(node), f"{self.source.quote(right)} is {count:,}"
+                    raise limit.error("the model", at=at, note=note)
             return Stack([first, *(self.evaluate(left) for _ in range(count - 1))])
         return self.arithmetic(node, first, second)
 
@@ -211,8 +217,10 @@ class _ModuleBuilder(Evaluator):
         )
 
     def _build_layer(self, node: Node, name: str) -> nn.Module | nn.Parameter:
-        build, arguments = LAYERS[name].build, self.arguments(node.children[1:])
-        signature_of(name, build).bind(arguments, self.source.locate(node))
+        build = LAYERS[name].build
+        signature = signature_of(name, build)
+        arguments = signature.read(self.arguments(node.children[1:]))
+        signature.bind(arguments, self.source.locate(node))
         try:
             return build(
                 *(each.value for each in arguments if not each.keyword),

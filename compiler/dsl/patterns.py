@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from shardwright.compiler.config.limits import CHOICES, NESTING
 from shardwright.compiler.dsl.syntax import read_string
 from shardwright.ir.diagnostics import Location, UserError, nearest
 
@@ -60,7 +61,12 @@ class ModuleTree:
             return list(filter(None, self.modules))
         found: set[str] = set()
         # Each choice in braces has to match, or a typo in one would pass unseen.
-        for text in _expand(re.findall(f"{_BRACES}|{_PLAIN}", pattern.text), pattern.at):
+        pieces = re.findall(f"{_BRACES}|{_PLAIN}", pattern.text)
+        if len(pieces) > 2 * NESTING.most:
+            raise NESTING.error("this pattern", at=pattern.at)
+        for count, text in enumerate(_expand(pieces, pattern.at)):
+            if count == CHOICES.most:
+                raise CHOICES.error("this pattern", at=pattern.at, help="use `*` for some braces")
             found |= self._match_anywhere(_parts(text, pattern.at), pattern)
         return self.in_order(found)
 
@@ -192,7 +198,7 @@ def _choices(piece: str, at: Location) -> Iterator[str]:
         return
     for choice in re.findall(rf'[{{,]((?:{_QUOTED}|[^,"}}])*)', piece):
         choice = choice.strip()
-        if bounds := re.fullmatch(r"([0-9]+)\s*\.\.\s*([0-9]+)", choice):
+        if bounds := re.fullmatch(r"([0-9]{1,18})\s*\.\.\s*([0-9]{1,18})", choice):
             first, last = int(bounds[1]), int(bounds[2])
             if first > last:
                 raise UserError(

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from torch import Tensor
@@ -41,6 +41,13 @@ class Signature:
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(map(str, self.parameters))})"
+
+    def read(self, arguments: Sequence[Argument]) -> list[Argument]:
+        """The arguments with their values as the parameters take them."""
+        return [
+            replace(each, value=self._parameter_for(each, position).kind.read(each.value))
+            for position, each in enumerate(arguments)
+        ]
 
     def bind(self, arguments: Sequence[Argument], call: Location) -> dict[str, Any]:
         """The given arguments by name, checked. A variadic parameter's make a list."""

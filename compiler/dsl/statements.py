@@ -9,6 +9,7 @@ from lark import Token
 from shardwright.compiler.config.schema import Config
 from shardwright.compiler.dsl.patterns import Pattern
 from shardwright.compiler.dsl.syntax import Node, Source, read_number, suggest
+from shardwright.compiler.dsl.values import INTEGER, SIZE
 from shardwright.ir.diagnostics import Location
 from shardwright.ir.strategy import SplitKind
 
@@ -139,22 +140,22 @@ class _Reader:
         return Setting(key, value, self.source.locate(word))
 
     def _word(self, word: Token, choices: Sequence[str], description: str) -> str:
-        if word not in choices:
+        if word.lower() not in choices:
             help = suggest(word, choices) if len(choices) > 1 else f"write `{choices[0]}`"
             raise self.source.error(f"`{word}` is not {description}", word, help=help)
-        return str(word)
+        return word.lower()
 
     def _count(self, text: Token) -> int:
-        number = read_number(text)
-        if not isinstance(number, int) or number < 1:
+        number = SIZE.read(read_number(text))
+        if not SIZE.admits(number):
             raise self.source.error(f"expected a whole number above 0, but found `{text}`", text)
         return number
 
     def _natural(self, text: Token) -> int:
-        number = float(text)  # As in a config, 1e5 is whole.
-        if not number.is_integer():
+        number = INTEGER.read(read_number(text))
+        if not INTEGER.admits(number):
             raise self.source.error(f"expected a whole number, but found `{text}`", text)
-        return int(number)
+        return number
 
     def _patterns(self, node: Node, statement: str, alternative: str = "") -> list[Pattern]:
         return [

@@ -3,6 +3,7 @@
 import codecs
 import functools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 from lark.lark import PostLex
 
 from shardwright import conf
+from shardwright.compiler.config.limits import NESTING, read_limited
 from shardwright.ir.diagnostics import Location, UserError, nearest
 
 SHIPPED_MODELS = Path(conf.__file__).parent / "models"
@@ -87,13 +89,11 @@ def find_model(spec: str) -> Path:
 
 def parse_file(path: Path, key: str) -> tuple[Source, Node]:
     """Parses the file that the config names under `key`."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}", key=key) from None
-    source = Source(str(path), _decode(data))
+    source = Source(str(path), _decode(read_limited(path, str(path), key)))
     try:
         return source, cast(Node, _parser().parse(source.text))
+    except _TooDeep as error:
+        raise NESTING.error("this expression", at=source.locate(error.args[0])) from None
     except UnexpectedToken as error:
         raise _unexpected_token(source, error) from None
     except UnexpectedCharacters as error:
@@ -101,7 +101,9 @@ def parse_file(path: Path, key: str) -> tuple[Source, Node]:
 
 
 def read_number(text: str) -> int | float:
-    return int(text) if text.replace("_", "").isdigit() else float(text)
+    number = float(text)  # infinite for thousands of digits, which `int` refuses to read
+    is_whole = text.replace("_", "").isdigit() and math.isfinite(number)
+    return int(text.lstrip("0_") or 0) if is_whole else number
 
 
 def read_string(text: str, at: Location) -> str:
@@ -134,6 +136,10 @@ def _decode(data: bytes) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
+class _TooDeep(Exception):
+    """Holds the bracket that goes over the limit."""
+
+
 class _JoinBracketedLines(PostLex):
     # With NAME in every state, a keyword matches only as a whole word.
     always_accept = ("_NL", "NAME")
@@ -142,6 +148,8 @@ class _JoinBracketedLines(PostLex):
         depth = 0
         for token in stream:
             depth += (token.type in ("LPAR", "LSQB")) - (token.type in ("RPAR", "RSQB"))
+            if depth > NESTING.most:
+                raise _TooDeep(token)
             if token.type != "_NL" or depth == 0:
                 yield token
 

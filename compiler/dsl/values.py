@@ -6,12 +6,14 @@ themselves. Only tensors wait for `forward` to run.
 
 import ast
 import json
-import math
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from torch import Tensor, nn
+
+from shardwright.backends.runtime.kinds import is_whole_float
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,14 @@ class Computed:
 class Kind:
     description: str
     admits: Callable[[Any], bool]
+    is_whole: bool = False
 
     def or_none(self) -> "Kind":
-        return Kind(self.description, lambda value: value is None or self.admits(value))
+        return replace(self, admits=lambda value: value is None or self.admits(value))
+
+    def read(self, value: Any) -> Any:
+        """The value as this kind takes it: where a whole number is wanted, `1e3` is one."""
+        return int(value) if self.is_whole and is_whole_float(value) else value
 
 
 def _is_tensor(value: Any) -> bool:
@@ -37,7 +44,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
 ANY = Kind("a value", lambda value: True)
@@ -52,8 +59,8 @@ FLAG = Kind("true or false", lambda value: type(value) is bool)
 NUMBER = Kind("a number", _is_number)
 POSITIVE = Kind("a number above 0", lambda value: _is_number(value) and value > 0)
 PROBABILITY = Kind("at least 0 and below 1", lambda value: _is_number(value) and 0 <= value < 1)
-INTEGER = Kind("a whole number", lambda value: type(value) is int)
-SIZE = Kind("a whole number above 0", lambda value: type(value) is int and value > 0)
+INTEGER = Kind("a whole number", lambda value: type(value) is int, is_whole=True)
+SIZE = Kind("a whole number above 0", lambda value: type(value) is int and value > 0, is_whole=True)
 
 # Layers and functions state the kind of each argument by these annotations, or by `Tensor`.
 Flag = Annotated[bool, FLAG]

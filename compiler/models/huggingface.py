@@ -14,6 +14,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from shardwright.backends.runtime.kinds import is_whole_float
+from shardwright.compiler.config.limits import LAYERS
 from shardwright.compiler.config.schema import ModelConfig
 from shardwright.compiler.models import hub
 from shardwright.compiler.models.recorder import record_construction
@@ -97,6 +99,9 @@ def _read_config(file: Path, overrides: Mapping[str, Any]) -> Any:
     values.pop("auto_map", None)
 
     def parse(values: dict[str, Any], key: str) -> Any:
+        name = config_class.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+        if isinstance(values.get(name), int) and values[name] > LAYERS.most:
+            raise LAYERS.error("the model", key=key, note=f"`{name}` is {values[name]:,}")
         try:
             return config_class.from_dict(copy.deepcopy(values))
         except Exception as error:
@@ -143,6 +148,8 @@ def _override(
             value = _override(values.get(name) or current.to_dict(), current, value, key)
         elif isinstance(value, Mapping) and isinstance(current, Mapping):
             value = {**current, **value}
+        elif type(current) is int and is_whole_float(value):
+            value = int(value)
         values[name] = value
     # A model cut to fewer layers keeps the kinds of its first ones.
     if "num_hidden_layers" in overrides:

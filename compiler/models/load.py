@@ -1,14 +1,21 @@
 """Builds the model that a config names, with no memory for its parameters."""
 
+import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
+from shardwright.compiler.config.limits import MEMBERS
 from shardwright.compiler.config.schema import ModelConfig
 from shardwright.compiler.models.recorder import record_construction
 from shardwright.compiler.models.saved import match_weights
@@ -52,7 +59,8 @@ class Model:
 
 def load_model(config: ModelConfig, folder: Path) -> Model:
     """`folder` is where the user's own modules are imported from."""
-    built = _construct(config, folder)
+    with _limiting_members():
+        built = _construct(config, folder)
     module = built.module
     register_tensor_attributes(module)
     tensors = list_tensors(module)
@@ -91,6 +99,22 @@ def load_model(config: ModelConfig, folder: Path) -> Model:
         files=starting.files() | _export_files(built),
         unseeded=starting.unseeded,
     )
+
+
+@contextmanager
+def _limiting_members() -> Iterator[None]:
+    """Stops a constructor that a mistaken size would keep busy until memory ran out."""
+    members = itertools.count(1)
+
+    def count(*_: object) -> None:
+        if next(members) > MEMBERS.most:
+            raise MEMBERS.error("the model", key="model", help="check its number of layers")
+
+    with (
+        register_module_module_registration_hook(count),
+        register_module_parameter_registration_hook(count),
+    ):
+        yield
 
 
 def _construct(config: ModelConfig, folder: Path) -> Constructed:

@@ -1,6 +1,7 @@
 """The user's own `nn.Module`, imported from the config's folder."""
 
 import importlib
+import inspect
 import linecache
 import sys
 import sysconfig
@@ -14,6 +15,7 @@ import hydra.utils
 import torch
 from torch import nn
 
+from shardwright.backends.runtime.kinds import is_whole_float
 from shardwright.compiler.models.recorder import record_construction
 from shardwright.compiler.models.source import Constructed
 from shardwright.ir.diagnostics import Location, UserError, nearest
@@ -42,9 +44,10 @@ def construct_user_module(settings: Mapping[str, Any], folder: Path) -> Construc
             except Exception as error:
                 searched = f"modules are looked for in {folder}, then among installed packages"
                 raise _blame(error, f"cannot import `{each}`", searched) from error
+        settings = _with_whole_numbers(settings, hydra.utils.get_object(target))
         try:
             with record_construction() as tape:
-                module = hydra.utils.instantiate({"_convert_": "all", **settings})
+                module = hydra.utils.instantiate({"_convert_": "all", **_literal(settings)})
         except Exception as error:
             raise _blame(error, f"cannot construct `{target}`") from error
     if not isinstance(module, nn.Module):
@@ -57,6 +60,35 @@ def construct_user_module(settings: Mapping[str, Any], folder: Path) -> Construc
             return module(ids)
 
     return Constructed(name=target, module=module, tape=tape, forward=forward)
+
+
+def _with_whole_numbers(settings: Mapping[str, Any], constructor: Any) -> dict[str, Any]:
+    """`1e3` is an integer for an argument whose annotation or default says that it is one."""
+    try:
+        parameters = inspect.signature(constructor).parameters.values()
+    except (TypeError, ValueError):
+        return dict(settings)
+    whole = {
+        each.name
+        for each in parameters
+        if each.annotation in (int, "int")
+        or (each.annotation is each.empty and type(each.default) is int)
+    }
+    return {
+        name: int(value) if name in whole and is_whole_float(value) else value
+        for name, value in settings.items()
+    }
+
+
+def _literal(value: Any) -> Any:
+    """Hides `${` from Hydra, which would resolve it once more, whether it is escaped or not."""
+    if isinstance(value, Mapping):
+        return {name: _literal(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    if isinstance(value, str) and "${" in value:
+        return {"_target_": "builtins.str", "_args_": [value.encode(), "utf-8"]}
+    return value
 
 
 def _check_name(target: str) -> None:

@@ -1,5 +1,6 @@
 """The ranks, and how the batch is dealt out to them."""
 
+from shardwright.compiler.config.limits import MICRO_BATCHES, RANKS
 from shardwright.compiler.strategy.settings import Settings
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.strategy import Mesh
@@ -8,15 +9,34 @@ from shardwright.ir.strategy import Mesh
 def resolve_mesh(settings: Settings) -> Mesh:
     sizes = {axis: settings[f"parallel.{axis}"] for axis in ("dp", "tp", "pp")}
     mesh, devices = Mesh.of(**sizes), settings["cluster.devices"]
+    product = "ranks = " + " * ".join(f"{axis}={size}" for axis, size in sizes.items())
+    if mesh.world_size > RANKS.most:
+        largest = f"parallel.{max(sizes, key=sizes.__getitem__)}"
+        at = settings.places(largest)
+        raise RANKS.error("the layout", at=at, key=largest, note=product)
     if devices is not None and mesh.world_size > devices:
         raise UserError(
             f"the layout needs {mesh.world_size} ranks, but `cluster.devices` is {devices}",
             at=settings.places("cluster.devices"),
             key="cluster.devices",
-            note="ranks = " + " * ".join(f"{axis}={size}" for axis, size in sizes.items()),
+            note=product,
             help=f"make one of these smaller, or set cluster.devices={mesh.world_size}",
         )
+    _check_tensor_groups(settings)
     return mesh
+
+
+def _check_tensor_groups(settings: Settings) -> None:
+    """Where nobody has said how large a node is, the launch files ask for one that is enough."""
+    key, group = "cluster.devices_per_node", settings["parallel.tp"]
+    if settings.is_set(key) and group > settings[key]:
+        raise settings.error(
+            f"a tensor group of {group} ranks does not fit in a node of {settings[key]}",
+            "parallel.tp",
+            key,
+            note="its ranks exchange activations in every layer, so they must share a node",
+            help=f"set parallel.tp to {settings[key]} or less, and span nodes with pp or dp",
+        )
 
 
 def resolve_micro_batches(settings: Settings, mesh: Mesh) -> int:
@@ -44,4 +64,8 @@ def resolve_micro_batches(settings: Settings, mesh: Mesh) -> int:
             help="set train.global_batch to "
             + " or ".join(str(n) for n in (below, below + unit) if n),
         )
+    if batch // unit > MICRO_BATCHES.most:
+        key = "train.global_batch"
+        help = f"`{key}` counts samples, not tokens; lower it, or raise `train.micro_batch`"
+        raise MICRO_BATCHES.error("a rank's step", at=settings.places(key), key=key, help=help)
     return batch // unit

@@ -1,10 +1,11 @@
 """Text to IR. It checks only what it needs to build the objects; the rest is the verifier's job."""
 
+import re
 from collections import ChainMap
 from functools import cache
 from typing import Any, get_args
 
-from lark import Lark, UnexpectedCharacters, UnexpectedToken
+from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 
 from shardwright.ir.diagnostics import Location, UserError
 from shardwright.ir.graph import Block, Call, Graph, Op, Origin, Parameter, Phase, Region, Value
@@ -48,6 +49,8 @@ def parse_ir(text: str, file: str = "<ir>") -> Graph | Program:
             f"expected {expected}, found {_TERMINALS.get(error.token.type) or f'`{error.token}`'}",
             at=place(error.line, error.column),
         ) from None
+    except RecursionError:
+        raise UserError("the text is nested too deeply", at=Location(file)) from None
     except Mistake as mistake:
         at = place(mistake.token.line, mistake.token.column, len(mistake.token))
         raise UserError(str(mistake), at=at, help=mistake.help) from None
@@ -55,7 +58,14 @@ def parse_ir(text: str, file: str = "<ir>") -> Graph | Program:
 
 @cache
 def _parser() -> Lark:
-    return Lark.open("grammar.lark", rel_to=__file__, parser="lalr")
+    callbacks = dict.fromkeys(("INT", "NUMBER", "TILING"), _check_length)
+    return Lark.open("grammar.lark", rel_to=__file__, parser="lalr", lexer_callbacks=callbacks)
+
+
+def _check_length(token: Token) -> Token:
+    if re.search(r"[0-9]{400}", token):  # Python refuses to read thousands of digits.
+        raise Mistake(token, "this number is too long")
+    return token
 
 
 def _describe(terminal: str) -> str:

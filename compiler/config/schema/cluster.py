@@ -1,18 +1,57 @@
 """The machines, and how a job gets onto them."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from shardwright.compiler.config.schema.values import (
-    Count,
-    Size,
-)
+from shardwright.compiler.config.schema.values import Count, Natural, Range, Size
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmConfig:
+    account: str | None = None
+    """The account that is charged."""
+    partition: str | None = None
+    """The queue."""
+    time: str | None = None
+    """The time limit, in any of sbatch's forms."""
+    setup: str | list[str] = field(default_factory=list)
+    """Shell lines that run before the job, such as `module load cuda`."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """sbatch's other options, by their long names."""
+    restarts: Natural = 3
+    """How often torchrun starts the ranks again after one has failed."""
+    notice_seconds: Annotated[int, Range(at_least=1, at_most=65535)] | None = None
+    """How long before the time limit the run saves and stops."""
+    requeue: bool = False
+    """A job that ran out of time goes back into the queue."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KubeflowConfig:
+    runtime: str = "torch-distributed"
+    """The ClusterTrainingRuntime."""
+    namespace: str | None = None
+    """None is kubectl's."""
+    image: str | None = None
+    """None is the runtime's."""
+    claim: str | None = "workspace"
+    """The PersistentVolumeClaim that all nodes share. None mounts nothing."""
+    mount: str = "/workspace"
+    """Where the container sees the claim."""
+    program: str | None = None
+    """The program's folder in the container, from `mount`. None is the job's name."""
+    args: list[str] = field(default_factory=list)
+    """train.py's flags and settings."""
+    grace_seconds: Count | None = None
+    """How long a pod that is told to stop has for saving. None is Kubernetes' 30."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchConfig:
-    slurm: dict[str, Any] = field(default_factory=dict)
-    """The batch script's account, partition, time and set-up lines."""
+    name: str | None = None
+    """The job's name. None is the model's."""
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
+    kubeflow: KubeflowConfig = field(default_factory=KubeflowConfig)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,4 +63,4 @@ class ClusterConfig:
     device_memory: Size | None = None
     """The memory of one device, such as 80GiB. None is this machine's, if it has such a device."""
     devices_per_node: Count = 8
-    """Ranks that share one node's `memory.host_budget`."""
+    """The most ranks on a node. Left out, a node is taken to hold at least one tensor group."""
