@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, fields
 
-from shardwright.backends.runtime.kinds import REPLACES
 from shardwright.backends.runtime.modes import USED_ONLY_BY
 from shardwright.compiler.config.keys import default_of, either, value_of
 from shardwright.compiler.config.limits import TOKENS
@@ -40,17 +39,6 @@ def without_replaced_model(before: Node, after: Node, defaults: Node) -> Node:
                 if after.find(key) is before.find(key):
                     after = after.replaced(key, defaults.find(key))
     return after
-
-
-def without_replaced_siblings(tree: Node, defaults: Node) -> Node:
-    """As at launch, `train.steps` on the command line takes the place of a file's `epochs`."""
-    for key, name in REPLACES.items():
-        sibling = f"{key.rpartition('.')[0]}.{name}"
-        given, replaced = tree.find(key), tree.find(sibling)
-        sources = [node.origin.source for node in (given, replaced) if node]
-        if sources == ["command line", "file"]:
-            tree = tree.replaced(sibling, defaults.find(sibling))
-    return tree
 
 
 def check_consistency(config: Config, tree: Node) -> None:

@@ -8,7 +8,7 @@ import types
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from shardwright.compiler.config.keys import KEY_TYPES, SECTIONS, either, field_types, spell
+from shardwright.compiler.config.keys import KEY_TYPES, SECTIONS, either, field_types, fold, spell
 from shardwright.compiler.config.nodes import Node, absolute, join, shown
 from shardwright.compiler.config.schema import Bytes, Config, PathKind, Range
 from shardwright.compiler.config.sizes import SizeError, parse_size
@@ -23,7 +23,6 @@ _NOUNS = {
     dict: "a mapping",
     list: "a list",
 }
-_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 # Words whose nearest spelling would be the wrong choice, or none.
 _SYNONYMS = {"gpu": "cuda", "host": "cpu", "disk": "nvme", "half": "fp16"}
 _BOUNDS = {
@@ -120,7 +119,7 @@ def _section(node: Node, section: Any, key: str) -> Any:
 def _choice(node: Node, choices: tuple[Any, ...], key: str) -> Any:
     value = _scalar(node, type(choices[0]))
     if isinstance(value, str):
-        value = _SPELLINGS.get(value.lower(), value.lower())
+        value = {fold(choice): choice for choice in choices}.get(fold(value), value)
     if value not in choices:
         working = WORKING_VALUES.get(key, choices)
         word = spell(node.plain()).lower()

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from shardwright.backends.runtime.kinds import REPLACES
+from shardwright.compiler.config.keys import fold
 from shardwright.compiler.config.nodes import Node
 from shardwright.compiler.config.schema import Config
 
@@ -9,7 +11,7 @@ _ACCUMULATION = "train.accumulation_steps"
 
 
 def without_overruled(tree: Node, defaults: Node) -> Node:
-    """Drops what the files say about a precision or a batch that the command line has replaced."""
+    """Drops what the files say about a length, precision or batch that the command line has replaced."""
 
     def source(key: str) -> str:
         node = tree.find(key)
@@ -17,9 +19,13 @@ def without_overruled(tree: Node, defaults: Node) -> Node:
 
     def value(key: str) -> object:
         node = tree.find(key)
-        return str(node.value).lower() if node and node.value is not None else None
+        return fold(str(node.value)) if node and node.value is not None else None
 
-    idle = []
+    idle = [
+        f"{key.rpartition('.')[0]}.{sibling}"
+        for key, sibling in REPLACES.items()
+        if source(key) == "command line"
+    ]
     if source("train.precision") == "command line":
         if value("train.reduce_precision") in {"bf16", "fp16"} - {value("train.precision")}:
             idle.append("train.reduce_precision")

@@ -8,6 +8,8 @@ from typing import Any, get_args, get_type_hints
 
 from shardwright.compiler.config.schema import Config, PathKind
 
+_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
 
 def field_types(section: Any) -> dict[str, Any]:
     return get_type_hints(section, include_extras=True)
@@ -45,6 +47,11 @@ def holds_path(key: str) -> bool:
 def spell(value: Any) -> str:
     """A value as a user would write it, for messages."""
     return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+
+
+def fold(word: str) -> str:
+    """What the spellings of one choice have in common: `BF16` and `bfloat16` give `bf16`."""
+    return _SPELLINGS.get(word.lower(), word.lower())
 
 
 def either(choices: Any) -> str:

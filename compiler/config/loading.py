@@ -12,11 +12,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from shardwright.compiler.config.consistency import (
-    check_consistency,
-    without_replaced_model,
-    without_replaced_siblings,
-)
+from shardwright.compiler.config.consistency import check_consistency, without_replaced_model
 from shardwright.compiler.config.convert import to_config
 from shardwright.compiler.config.defaults import expand_defaults
 from shardwright.compiler.config.implied import with_micro_batch, without_overruled
@@ -170,7 +166,6 @@ def _compose(document: Document, search: SearchPath, run: Sequence[Override], na
         if override not in choices:
             tree = apply(override, tree, defaults)
     tree = without_replaced_model(from_files, tree, defaults)
-    tree = without_replaced_siblings(tree, defaults)
     return without_overruled(interpolate(tree), defaults)
 
 
