@@ -11,7 +11,7 @@ _ACCUMULATION = "train.accumulation_steps"
 
 
 def without_overruled(tree: Node, defaults: Node) -> Node:
-    """Drops what the files say about a length, precision or batch that the command line has replaced."""
+    """Drops what the files say about anything that the command line has replaced."""
 
     def source(key: str) -> str:
         node = tree.find(key)
