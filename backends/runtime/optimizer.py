@@ -69,6 +69,8 @@ class Optimizer:
         """Steps taken, skipped ones included: the position in the schedule."""
         self.updates = torch.zeros((), device=mesh.device)
         """Steps that changed the weights, for Adam's bias correction."""
+        self.skipped = torch.zeros((), device=mesh.device)
+        """Steps that did not. Unlike `updates`, it goes on when the moments start afresh."""
         self.loss_scale: LossScale | None = None
         if settings["train"]["precision"] == "fp16":
             self.loss_scale = LossScale(settings["train"]["loss_scale"], mesh.device)
@@ -121,9 +123,10 @@ class Optimizer:
         if (limit := self._settings["train"]["grad_clip"]) is not None:
             divisor = ((norm + 1e-6) / limit).clamp(min=1.0) * (1 if scale is None else scale)
         self.steps += 1
-        # Counting updates makes the host wait for the device.
-        position = self.steps if self._options["count_skipped"] else int(self.updates.item()) + 1
-        lr = learning_rate(position, self._settings)
+        # Reading the count makes the host wait for the device.
+        skipped = 0 if self._options["count_skipped"] else int(self.skipped.item())
+        lr = learning_rate(self.steps - skipped, self._settings)
+        self.skipped += skip
         self.updates += 1 - skip
         # To step on the host, it must wait here for the device.
         step = Step(lr, self.updates, divisor, skip).to(self._device())

@@ -51,6 +51,7 @@ class State:
         return {
             "step": self.step,
             "updates": int(self.optimizer.updates.item()),
+            "skipped": int(self.optimizer.skipped.item()),
             "loss_scale": scale and scale.record(),
             "tokens": self.tokens,
             "data": {"position": self.loader.position, "corpus": self.loader.corpus.fingerprint()},
@@ -98,6 +99,7 @@ class State:
         if not all(moments):
             notes.append(f"{moments.count(False)} optimizer moments were not saved and start at 0")
         self.optimizer.updates.fill_(record["updates"] if any(moments) else 0)
+        self.optimizer.skipped.fill_(record.get("skipped", 0))
         same_start = before.get(_FIRST_SCALE) == now[_FIRST_SCALE]
         if self.optimizer.loss_scale and record.get("loss_scale") and same_start:
             self.optimizer.loss_scale.restore(record["loss_scale"])

@@ -207,8 +207,8 @@ class Plain:
             for tensor, data in kept.items():
                 tensor.grad, tensor.data = None, data
 
-    def update(self, name: str, gradient: Tensor, total_norm: float, step: int) -> None:
-        """Clip one parameter's gradient and take torch.optim's step."""
+    def update(self, name: str, gradient: Tensor, total_norm: float, step: int, done: int) -> None:
+        """Clip one parameter's gradient and take torch.optim's step, after `done` updates."""
         settings, parameter = self._plan.settings, self.parameters[name]
         options, (lr_scale, decay) = settings["optimizer"], self._rules[name]
         if name not in self._optimizers:
@@ -222,7 +222,8 @@ class Plain:
         parameter.grad = gradient
         if (limit := settings["train"]["grad_clip"]) is not None:
             nn.utils.clip_grads_with_norm_([parameter], limit, torch.tensor(total_norm))
-        self._optimizers[name].param_groups[0]["lr"] = lr_scale * learning_rate(step, settings)
+        rate = learning_rate(step if options.get("count_skipped", True) else done + 1, settings)
+        self._optimizers[name].param_groups[0]["lr"] = lr_scale * rate
         self._optimizers[name].step()
         parameter.grad = None
 

@@ -266,7 +266,7 @@ class _Comparison:
         for name, parameter in self._plain.parameters.items():
             before = parameter.detach().clone()
             if gradient := self._fetch("grads", name):
-                self._plain.update(name, gradient.values, total_norm, self._step)
+                self._plain.update(name, gradient.values, total_norm, self._step, self.updates)
             allowed[name] = distance(parameter.detach(), before), EPSILON * norm(before)
         return allowed
 

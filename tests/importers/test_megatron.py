@@ -1,3 +1,4 @@
+import json
 import math
 from dataclasses import asdict
 from pathlib import Path
@@ -6,11 +7,13 @@ import pytest
 import torch
 
 from shardwright.backends.runtime.schedule import learning_rate
+from shardwright.compiler import compile_program
 from shardwright.compiler.cli import main
 from shardwright.compiler.config import load_configs
 from shardwright.compiler.dsl import build_model
 from shardwright.ir.diagnostics import UserError
 from tests.support.oracle import module_case, randomize
+from tests.support.ranks import run_program
 
 SMALL = (
     "torchrun --nproc-per-node 2 pretrain_gpt.py --num-layers 2 --hidden-size 16 "
@@ -121,3 +124,17 @@ def test_the_model_trains_in_a_split_layout(tmp_path, out):
     arguments = SIZES | NO_DROPOUT | {"vocab": 101, "activation": "gelu_tanh", "head_size": 6}
     model = {"spec": "megatron", "args": arguments}
     module_case(tmp_path, build_model("megatron", arguments), model).check(out, "tp=2 pp=2")
+
+
+def test_overflows_hold_the_schedule_also_across_a_restart(imported, out):
+    flags = (
+        "--train-iters 8 --fp16 --initial-loss-scale 2e6 --hysteresis 1 --lr 0.8 --optimizer sgd"
+    )
+    overrides = ["parallel.dp=1", "optimizer.momentum=0", f"out={out}"]
+    compile_program(imported(SMALL + flags).path, overrides)
+    run_program(out, "--stop-after", 6)
+    run_program(out)
+    lines = [json.loads(line) for line in (out / "run/metrics.jsonl").read_text().splitlines()]
+    rates = [line["lr"] for line in lines if not line.get("skipped")]
+    assert 2 < len(rates) < 8
+    assert rates == pytest.approx([0.8 - 0.1 * n for n in range(len(rates))])
