@@ -26,7 +26,10 @@ def die():
 
 
 def killed_at_random(seed, run):
-    """Even seeds kill a rank some time after one of its updates; odd ones, as it touches a file."""
+    """Even seeds kill a rank some time after one of its updates; odd ones, as it touches a file.
+
+    A run that gets too far first is killed there, so that steps are left for the kills to come.
+    """
     dice = random.Random(seed)
     victim, countdown, delay = dice.randrange(2), dice.randrange(4), dice.uniform(0, 0.03)
     if seed % 2:
@@ -42,7 +45,9 @@ def killed_at_random(seed, run):
         if is_files and str(run) in str(arguments[0]) and is_due():
             die()
 
-    def on_update(*_):
+    def on_update(step, _):
+        if step > 3 * seed + 4 and rank() == victim:
+            die()
         if seed % 2 == 0 and is_due():
             threading.Timer(delay, die).start()
 
@@ -50,7 +55,6 @@ def killed_at_random(seed, run):
         if seed % 2:
             sys.addaudithook(on_audit)
         before_updates(on_update)(train)
-        die()
 
     return around
 
@@ -60,7 +64,7 @@ def test_twenty_kills_change_no_bit(out, tmp_path):
     run, within_saves = tmp_path / "killed", 0
     run_program(out, "checkpoint.every=null", strict=False)
     for kill in range(20):
-        flags = "--run-dir", run, "--stop-after", 3 * kill + 4, "checkpoint.keep=1"
+        flags = "--run-dir", run, "checkpoint.keep=1"
         ending = failure(out, *flags, around=killed_at_random(kill, run), strict=False)
         # A survivor that waits for the victim's part of a save is ended by its watchdog.
         assert ending.status == -signal.SIGKILL or "has died" in ending.output, ending
