@@ -42,6 +42,9 @@ def _check_tensor_groups(settings: Settings) -> None:
 def resolve_micro_batches(settings: Settings, mesh: Mesh) -> int:
     batch, micro_batch = settings["train.global_batch"], settings["train.micro_batch"]
     accumulation = settings["train.accumulation_steps"]
+    if accumulation and accumulation > MICRO_BATCHES.most:
+        key = "train.accumulation_steps"
+        raise MICRO_BATCHES.error("a rank's step", at=settings.places(key), key=key)
     if batch is None:
         return accumulation or mesh.size("pp")
     unit = mesh.size("dp") * micro_batch

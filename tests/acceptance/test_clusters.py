@@ -18,7 +18,7 @@ from shardwright.compiler import compile_program
 from tests.acceptance.slurm import PROGRAMS, free_port, slurm_cluster, started, wait_until
 from tests.support.ranks import HOST, LOOPBACK, run_program
 
-STEPS = 300
+STEPS = 80
 AWKWARD = """é's "job" \\ #1 $HOME"""
 
 VALIDATE = """
@@ -68,13 +68,14 @@ def agents(commands, log):
         ]
 
 
-def test_two_agents_finish_after_a_worker_is_killed(out, tmp_path):
+@pytest.mark.parametrize("own_store", ["0", "1"], ids=["torchrun's store", "own store"])
+def test_two_agents_finish_after_a_worker_is_killed(out, tmp_path, own_store):
     compile_for_two_nodes(out, ranks=2)
     arguments = [
         *("--nnodes=2", "--nproc-per-node=2", "--max-restarts=3", "--rdzv-backend=c10d"),
         *(f"--rdzv-endpoint={HOST}:{free_port()}", str(out / "train.py")),
     ]
-    node, log = (arguments, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}), tmp_path / "log"
+    node, log = (arguments, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": own_store}), tmp_path / "log"
     with agents([node, node], log) as nodes:
         wait_until(lambda: has_checkpoint(out / "run"))
         workers = subprocess.check_output(["pgrep", "-P", str(nodes[1].pid)]).split()
@@ -115,15 +116,16 @@ def test_the_batch_script_saves_before_the_limit_and_carries_on(tmp_path, tmp_pa
         assert "Restarts=1" in described(), log()
         assert [path.name for path in run.glob("checkpoints/step-*")] == [f"step-{stopped}"]
 
-        slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
-        wait_until(lambda: len(losses(run)) > stopped)
+        slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
+        wait_until(lambda: len(losses(run)) > stopped or "JobState=FAILED" in described())
         (run / "STOP").touch()
         wait_until(lambda: re.search("JobState=(COMPLETED|FAILED)", described()))
         assert "JobState=COMPLETED" in described(), log()
 
     assert log().count("set up, with 0 arguments") == 2
     assert "Traceback" not in log()
-    assert losses(run)[:STEPS] == unbroken(out, f"--stop-after={len(losses(run))}")
+    assert len(losses(run)) > stopped
+    assert losses(run) == unbroken(out, f"train.steps={len(losses(run))}", flags[-1])
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

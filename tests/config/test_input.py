@@ -103,6 +103,7 @@ OVER = {
     "hf layers": ("model: {hf: hf, config: {num_hidden_layers: 1e9}}", [], "4,096 layers"),
     "ranks": (GPT, ["parallel.dp=1e9"], "1,048,576 ranks"),
     "micro-batches": (GPT, ["train.global_batch=4e6"], "65,536 micro-batches"),
+    "accumulation": (GPT, ["train.accumulation_steps=1e9"], "65,536 micro-batches"),
     "tokens": (GPT, ["train.seq_len=1e30"], "268,435,456 tokens"),
 }
 
