@@ -48,7 +48,7 @@ def losses(run):
 
 
 def unbroken(out, *flags):
-    run_program(out, "--run-dir", str(out / "unbroken"), *flags, strict=False)
+    run_program(out, "--run-dir", str(out / "unbroken"), *flags, strict=False, timeout=600)
     return losses(out / "unbroken")
 
 
