@@ -58,27 +58,30 @@ def follow(
         raise refusal(op, "is not known to treat each position alike")
     samples: list[Split] = []
     positions: list[Split] = []
+
+    def note(found: list[Split], split: Split | None, what: str) -> None:
+        if split is None or any(len(rule.siblings(factor)) > 1 for factor in split):
+            raise refusal(op, f"mixes {what}")
+        if split not in found:
+            found.append(split)
+
     for value, layout in zip(op.operands, rule.operands, strict=True):
-        if axes := known.get(value):
-            for shard in axes.shards:
-                found, what = (
-                    (samples, "samples") if shard is axes.sample else (positions, "positions")
-                )
-                split = rule.split(layout, shard)
-                if split is None or any(len(rule.siblings(factor)) > 1 for factor in split):
-                    raise refusal(op, f"mixes {what}")
-                found += [split] * (split not in found)
+        axes = known.get(value, Axes(None, ()))
+        for shard in axes.positions:
+            note(positions, rule.split(layout, shard), "positions")
+        if axes.sample:
+            note(samples, rule.split(layout, axes.sample), "samples")
     if len(samples) > 1:
         raise refusal(op, "mixes samples")
 
     def axes_in(layout: Layout) -> Axes:
         shards = (rule.shard(layout, split) for split in positions)
-        return Axes(
-            rule.shard(layout, samples[0]) if samples else None, tuple(filter(None, shards))
-        )
+        sample = rule.shard(layout, samples[0]) if samples else None
+        return Axes(sample, tuple(filter(None, shards)))
 
     operands, results = ([*map(axes_in, side)] for side in (rule.operands, rule.results))
     masked = [value in known and known[value].is_masked for value in op.operands]
+    # A sum over one position of a masked pair stays within the other position's document.
     sums_a_document = op.kind in _SUMS and any(masked)
     for result in results:
         if len(positions) > 2 or len(result.positions) < len(positions) - sums_a_document:

@@ -31,7 +31,8 @@ def test_fp16_is_compared_once_its_scale_has_fallen(net, out, checked):
     with pytest.raises(UserError, match="overflow in every step"):
         checked(out)
 
-    case.compile(out, settings, "train.steps=9")
+    held = "optimizer.warmup_steps=8 optimizer.count_skipped=false"
+    case.compile(out, settings, "train.steps=9", held)
     lines = []
     report = agreeing(checked, out, steps=1, say=lines.append)
     assert "skipped" in lines[1]
