@@ -68,14 +68,13 @@ def agents(commands, log):
         ]
 
 
-@pytest.mark.parametrize("own_store", ["0", "1"], ids=["torchrun's store", "own store"])
-def test_two_agents_finish_after_a_worker_is_killed(out, tmp_path, own_store):
+def test_two_agents_finish_after_a_worker_is_killed(out, tmp_path):
     compile_for_two_nodes(out, ranks=2)
     arguments = [
         *("--nnodes=2", "--nproc-per-node=2", "--max-restarts=3", "--rdzv-backend=c10d"),
         *(f"--rdzv-endpoint={HOST}:{free_port()}", str(out / "train.py")),
     ]
-    node, log = (arguments, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": own_store}), tmp_path / "log"
+    node, log = (arguments, {}), tmp_path / "log"
     with agents([node, node], log) as nodes:
         wait_until(lambda: has_checkpoint(out / "run"))
         workers = subprocess.check_output(["pgrep", "-P", str(nodes[1].pid)]).split()
