@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 PACKAGES := compiler ir passes backends conf
 MEMORY_BENCHES := bench-plan bench-nvme bench-context
 
-.PHONY: demo test lint bench $(MEMORY_BENCHES) bench-convergence families test-acceptance test-cuda-dry test-pretrained
+.PHONY: demo test lint bench $(MEMORY_BENCHES) bench-convergence bench-checkpoint families test-acceptance test-cuda-dry test-pretrained
 
 demo: $(VENV)/.installed
 	$(BIN)/compile conf=demo out=build/demo
@@ -34,8 +34,8 @@ bench: $(VENV)/.installed $(PEERS_VENV)/.installed-peers
 $(MEMORY_BENCHES): bench-%: $(VENV)/.installed
 	$(BIN)/python -m bench.memory $* $(ARGS)
 
-bench-convergence: $(VENV)/.installed
-	$(BIN)/python -m bench.convergence $(ARGS)
+bench-convergence bench-checkpoint: bench-%: $(VENV)/.installed
+	$(BIN)/python -m bench.$* $(ARGS)
 
 families: $(VENV)/.installed-dev
 	$(BIN)/python -m tools.families $(ARGS)
