@@ -14,7 +14,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from shardwright.backends.runtime.checkpoint import CheckpointReader
-from shardwright.backends.runtime.checkpoint.folders import open_checkpoint, run_folder
+from shardwright.backends.runtime.checkpoint.folders import (
+    list_checkpoints,
+    open_checkpoint,
+    run_folder,
+)
 from shardwright.backends.runtime.errors import UsageError
 from shardwright.compiler.models.load import EXPORT_FOLDER, EXPORT_LIST, EXPORT_VERSION
 from shardwright.ir.diagnostics import UserError
@@ -29,11 +33,15 @@ _RECORD = ".shardwright-export.json"
 def export(run: str | Path, dest: str | Path, step: int | None = None, dtype: str = "fp32") -> None:
     """Writes the weights of `step`, or of the newest checkpoint, into the folder `dest`.
 
-    `run` is a run's folder, or a program's folder with the run in its default place.
+    `run` is a run's folder, one of its checkpoints, or a program's folder with the run in its
+    default place.
     """
     if dtype not in DTYPES:
         raise UserError(f"cannot export as `{dtype}`", help=f"choose from {', '.join(DTYPES)}")
     run, dest = run_folder(Path(run)), Path(dest).resolve()
+    steps = {path: n for n, path in list_checkpoints(run.parent.parent).items()}
+    if step is None and run in steps:
+        run, step = run.parent.parent, steps[run]
     try:
         reader = open_checkpoint(run, step)
         companions = _read_companions(run / EXPORT_FOLDER, DTYPES[dtype])

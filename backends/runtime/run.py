@@ -81,7 +81,8 @@ class Run:
     ) -> None:
         self._open.__exit__(kind, error, traceback)
         if kind is None:
-            self._reporter.sum_up(describe_reason(self._stop), self._checkpoints.newest)
+            checkpoints = self._checkpoints
+            self._reporter.sum_up(describe_reason(self._stop), checkpoints.newest, checkpoints.best)
 
     def batches(self) -> Iterator[Batch]:
         """A batch for each step to come. Each must be followed by `finish_step`."""
@@ -101,7 +102,7 @@ class Run:
         if result.loss_scale is not None:
             line["loss_scale"] = result.loss_scale.item()
         if math.isfinite(loss) and math.isfinite(grad_norm):
-            stands = self._meet_spike(loss)
+            stands = not batch.tokens or self._meet_spike(loss)  # with no target, the loss is 0
         else:
             line["skipped"] = True
             stands = self._meet_nonfinite(line)
@@ -119,9 +120,9 @@ class Run:
         self._reporter.write(line | self._meter.figures(readings, batch.tokens) | probed)
         if warning := self._meter.memory_warning(readings):
             self._reporter.say(warning)
-        # A checkpoint from within a spike could push out the one to go back to.
-        if not (self._spikes.streak and self._faults["on_spike"] == "rollback"):
-            self._checkpoints.after_step(probed.get("eval_loss"))
+        rolls_back = self._faults["on_spike"] == "rollback"
+        self._checkpoints.is_in_doubt = rolls_back and self._spikes.streak > 0
+        self._checkpoints.after_step(probed.get("eval_loss"))
 
     def _start(self) -> None:
         mesh, state, options = self._mesh, self._state, self._options

@@ -73,6 +73,7 @@ class State:
         ]
 
         same_corpus = record["data"]["corpus"] == self.loader.corpus.fingerprint()
+        about_data = [note for note in notes if note.startswith(("data.", "eval.fraction"))]
         changes = [] if same_corpus else ["other data"]
         for key in ("train.seq_len", "train.global_batch"):
             if before[key] != now[key]:
@@ -81,7 +82,7 @@ class State:
             raise UsageError(
                 f"checkpoint {checkpoint.path.name} was trained with " + " and ".join(changes),
                 at=str(checkpoint.path),
-                note="going on would change what the remaining steps see",
+                note="\n".join(["going on would change what the remaining steps see", *about_data]),
                 help="pass --allow-data-change to go on anyway, or --run-dir for a new run",
             )
         if same_corpus and before["train.seq_len"] == now["train.seq_len"]:
@@ -89,6 +90,10 @@ class State:
         else:
             self.loader.position = 0
             notes.append("the samples are not the same, so the data starts from its beginning")
+
+        order = ["data.shuffle", *["train.seed"] * now["data.shuffle"]]
+        if self.loader.position and any(before[key] != now[key] for key in order):
+            notes.append("the order is another, so this epoch repeats some samples and omits some")
 
         moments = [
             _moment_name(kind, name) in checkpoint.tensors

@@ -133,3 +133,33 @@ def test_a_journal_that_cannot_be_read_is_named(tmp_path, text):
     (tmp_path / "rollbacks.json").write_text(text)
     with pytest.raises(UsageError, match=r"(?s)(damaged|has format 2).*rollbacks\.json"):
         read_journal(tmp_path / "rollbacks.json")
+
+
+def test_loading_an_abandoned_checkpoint_undoes_the_rollback(tmp_path):
+    out, run = toy.write_program(tmp_path), tmp_path / "run"
+    run_program(out, "checkpoint.every=2")
+    run_program(out, "--roll-back-to", 2)
+    load = f"checkpoint.load={run / 'checkpoints/step-4.abandoned'}"
+    assert run_program(out, load, "train.steps=6", around=with_batches()) == [[4, 5]]
+
+
+def test_a_rollback_across_another_batch_size_is_refused(tmp_path):
+    out, settings = toy.write_program(tmp_path), toy.make_settings()
+    run_program(out, "checkpoint.every=2")
+    settings["train"]["global_batch"] //= 2
+    (out / "settings.json").write_text(json.dumps(settings))
+    ending = failure(out, "--allow-data-change", "--roll-back-to", 2)
+    assert ending.status == 2 and "train.global_batch=12, not 6" in ending.output
+
+
+def test_a_high_loss_delays_a_save_and_loses_no_milestone(tmp_path):
+    out, run = toy.write_program(tmp_path), tmp_path / "run"
+    saving = "checkpoint.every=6", "checkpoint.keep_every=9"
+    run_program(out, *ROLLING, *saving, around=with_batches({5: 50, 8: 50}))
+    assert list(list_checkpoints(run)) == [0, 7, 9, 12]
+
+    metrics = run / "metrics.jsonl"
+    metrics.write_text("\n" + metrics.read_text())
+    run_program(out, "train.steps=13", "checkpoint.keep=1")  # with no keep_every
+    assert list(list_checkpoints(run)) == [0, 9, 13]
+    assert len(metrics.read_text().split("\n{")) == 1 + 13

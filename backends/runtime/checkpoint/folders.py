@@ -9,6 +9,7 @@ from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..errors import UsageError
 from .files import partial_name, sync_folder
@@ -86,13 +87,24 @@ def _no_checkpoint(run: Path) -> UsageError:
     )
 
 
-def best_checkpoint(run: Path) -> tuple[float, int] | None:
-    """The lowest evaluation loss that a checkpoint records, and its step."""
-    losses = []
+def read_records(run: Path) -> dict[int, dict[str, Any]]:
+    """The record of each of a run's checkpoints, unchecked. A damaged one's is empty."""
+    records: dict[int, dict[str, Any]] = {}
     for step, path in list_checkpoints(run).items():
-        with suppress(OSError, ValueError, KeyError, TypeError):  # it has none, or is damaged
-            losses.append((float(json.loads((path / RECORD).read_bytes())["eval_loss"]), step))
-    return min(losses, default=None)
+        records[step] = {}
+        with suppress(OSError, ValueError, TypeError):
+            records[step] |= json.loads((path / RECORD).read_bytes())
+    return records
+
+
+def best_checkpoints(run: Path) -> dict[str, tuple[float, int]]:
+    """For each held-out set, the lowest evaluation loss that a checkpoint records, and its step."""
+    best: dict[str, tuple[float, int]] = {}
+    for step, record in read_records(run).items():
+        if isinstance(loss := record.get("eval_loss"), int | float):
+            held_out = str(record.get("held_out"))
+            best[held_out] = min((loss, step), best.get(held_out, (loss, step)))
+    return best
 
 
 @dataclass(frozen=True)
@@ -103,11 +115,14 @@ class Retention:
     keep_every: int | None = None
     keep_best: bool = False
 
+    def is_milestone(self, step: int) -> bool:
+        return bool(self.keep_every and step % self.keep_every == 0)
+
     def prune(self, run: Path) -> None:
-        best = best_checkpoint(run) if self.keep_best else None
+        kept = {step for step, record in read_records(run).items() if record.get("is_milestone")}
+        kept |= {step for _, step in best_checkpoints(run).values() if self.keep_best}
         for step, path in list(list_checkpoints(run).items())[: -self.keep]:
-            is_milestone = self.keep_every and step % self.keep_every == 0
-            if not (is_milestone or (best and step == best[1])):
+            if not (step in kept or self.is_milestone(step)):
                 _remove(path.rename(partial_name(path)))  # a kill leaves no half under its name
 
 

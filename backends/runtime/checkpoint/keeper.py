@@ -5,16 +5,18 @@ import json
 import math
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import DiskError, Problem, writing_to
+from ..faults.journal import JOURNAL
 from ..initial import InitialWeights
 from ..launch import Options
 from ..mesh import Mesh
 from ..state import State
 from ..stores import Piece
 from .division import own_pieces
-from .folders import Retention, best_checkpoint, list_checkpoints, tidy_checkpoints
+from .folders import Retention, best_checkpoints, list_checkpoints, tidy_checkpoints
 from .origin import Origin, Start
 from .reader import DamagedCheckpoint
 from .save import Save
@@ -38,6 +40,14 @@ class Checkpoints:
         self._eval_losses: dict[int, float] = {}
         """The latest alone, by its step."""
         self._best_loss = math.inf
+        held_out, batches = state.loader.corpus.held_out, state.settings["eval"]["batches"]
+        self._held_out = f"{batches} batches of {held_out.fingerprint()}" if held_out else "none"
+        """Only losses on the same data compare."""
+        keys = "keep", "keep_every", "keep_best"
+        self._retention = Retention(*(self._settings[key] for key in keys))
+        self._is_owed = False
+        self.is_in_doubt = False
+        """The run may have to go back, so periodic saves wait and no checkpoint is deleted."""
 
     def start(self) -> None:
         """Resume from a checkpoint, or else read the starting weights."""
@@ -55,6 +65,8 @@ class Checkpoints:
         with mesh.together():
             if mesh.rank == 0:
                 with writing_to(self._folder):
+                    if origin.is_loading:  # The checkpoint has its own list of rollbacks.
+                        (self._folder / JOURNAL).unlink(missing_ok=True)
                     origin.write()
         if self._saves_in_background():
             self._snapshot = Snapshot(self._pieces, mesh.device)
@@ -115,6 +127,12 @@ class Checkpoints:
         saved = list_checkpoints(self._folder)
         return saved[max(saved)] if saved else None
 
+    @property
+    def best(self) -> tuple[float, int] | None:
+        """With `keep_best`, the lowest evaluation loss among the checkpoints, and its step."""
+        is_kept = self._settings["keep_best"]
+        return best_checkpoints(self._folder).get(self._held_out) if is_kept else None
+
     def _read(self, start: Start) -> None:
         state, checkpoint = self._state, start.checkpoint
         if checkpoint and start.weights_only:
@@ -137,9 +155,9 @@ class Checkpoints:
             if self._mesh.rank == 0:
                 with writing_to(self._folder):
                     tidy_checkpoints(self._folder, step if is_saved else step - 1, search.damaged)
-                best = best_checkpoint(self._folder) if self._settings["keep_best"] else None
-                self._best_loss = best[0] if best else math.inf
+                self._best_loss = best[0] if (best := self.best) else math.inf
         self._saved_step, self._eval_losses = step if is_saved else None, {}
+        self._is_owed = self.is_in_doubt = False
 
     def _saves_in_background(self) -> bool:
         settings, buckets = self._state.settings, self._state.model.buckets
@@ -160,11 +178,11 @@ class Checkpoints:
     def _is_due(self, *, is_evaluated: bool) -> bool:
         """Rank 0 alone reads the clock and knows the best loss."""
         settings, step = self._settings, self._state.step
-        if any(
-            every and step % every == 0 for every in (settings["every"], settings["keep_every"])
-        ):
+        self._is_owed |= bool(settings["every"] and step % settings["every"] == 0)
+        if self._retention.is_milestone(step) or (self._is_owed and not self.is_in_doubt):
             return True
-        minutes, compares = settings["every_minutes"], settings["keep_best"] and is_evaluated
+        minutes = None if self.is_in_doubt else settings["every_minutes"]
+        compares = settings["keep_best"] and is_evaluated
         if not (minutes or compares):
             return False
         is_late = minutes and time.monotonic() - self._saved_at >= 60 * minutes
@@ -173,8 +191,14 @@ class Checkpoints:
 
     def _begin(self, pieces: list[Piece]) -> Save:
         loss = self._eval_losses.get(self._state.step)
-        record = self._state.record() | {"eval_loss": loss}
-        retention = Retention(*(self._settings[key] for key in ("keep", "keep_every", "keep_best")))
+        record = self._state.record() | {
+            "eval_loss": loss,
+            "held_out": self._held_out,
+            "is_milestone": self._retention.is_milestone(self._state.step),
+        }
+        retention, self._is_owed = self._retention, False
+        if self.is_in_doubt:
+            retention = replace(retention, keep=sys.maxsize)
         if loss is not None:
             self._best_loss = min(self._best_loss, loss)
         self._pending = Save(self._mesh, self._folder, pieces, record, retention)

@@ -39,8 +39,16 @@ class Origin:
         with search.mesh.together():
             self._applied = self._read() if self._has_checkpoints and self._paths else {}
 
+    @property
+    def is_loading(self) -> bool:
+        """Whether `checkpoint.load` takes effect in this start."""
+        return "load" in self._new()
+
+    def _new(self) -> list[str]:
+        return [key for key in self._paths if self._applied.get(key) != self._name(key)]
+
     def choose(self) -> Start:
-        new = [key for key in self._paths if self._applied.get(key) != self._name(key)]
+        new = self._new()
         for key in new:
             if self._has_checkpoints and not (key == "load" and self._is_own(key)):
                 raise UsageError(

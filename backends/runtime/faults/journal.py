@@ -1,14 +1,15 @@
 """RUN/rollbacks.json: each rollback, written down before it is carried out."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.files import write_file
 from ..errors import UsageError, writing_to
 
+JOURNAL = "rollbacks.json"
 VERSION = 1
 
 
@@ -53,10 +54,6 @@ def read_journal(path: Path) -> list[Rollback]:
 
 
 def write_journal(path: Path, rollbacks: Sequence[Rollback]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    content = {"version": VERSION, "rollbacks": [*map(asdict, rollbacks)]}
     with writing_to(path.parent):
-        with partial.open("w", encoding="utf-8") as file:
-            json.dump({"version": VERSION, "rollbacks": [*map(asdict, rollbacks)]}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        write_file(path, json.dumps(content, indent=1).encode())

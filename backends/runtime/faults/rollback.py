@@ -10,12 +10,13 @@ from functools import cached_property
 from typing import Any
 
 from ..checkpoint import list_checkpoints
+from ..checkpoint.folders import read_records
 from ..checkpoint.keeper import Checkpoints
 from ..errors import Problem, UsageError, counted, shared
 from ..launch import Options
 from ..mesh import Mesh
 from ..state import State
-from .journal import Rollback, read_journal, write_journal
+from .journal import JOURNAL, Rollback, read_journal, write_journal
 
 
 class Rollbacks:
@@ -26,7 +27,7 @@ class Rollbacks:
     ) -> None:
         self._mesh, self._state, self._checkpoints = mesh, state, checkpoints
         self._folder = options.run_dir
-        self._journal = options.run_dir / "rollbacks.json"
+        self._journal = options.run_dir / JOURNAL
         self._options = state.settings["faults"]
         self._done: list[Rollback] = []
 
@@ -67,6 +68,7 @@ class Rollbacks:
                 note="the saved steps are " + (", ".join(map(str, saved)) or "none"),
                 help="name a step from the oldest checkpoint to the last in metrics.jsonl",
             )
+        self._check_batch(earlier[-1], flags)
         last = reached if batches is None else to + batches
         return self._roll_back(flags, False, reached, earlier[-1], range(to + 1, last + 1))
 
@@ -95,6 +97,18 @@ class Rollbacks:
         first = max(first_bad - options["rollback_margin"], saved[0] + 1)
         checkpoint = max(each for each in saved if each < first)
         return self._roll_back(cause, True, step, checkpoint, range(first, step + 1))
+
+    def _check_batch(self, checkpoint: int, flags: str) -> None:
+        """Steps are turned into samples by the present batch size."""
+        key, now = "train.global_batch", self._state.settings["train"]["global_batch"]
+        record = read_records(self._folder)[checkpoint] if self._mesh.rank == 0 else {}
+        if (before := self._mesh.broadcast(record.get("settings", {}).get(key, now))) != now:
+            raise UsageError(
+                f"step {checkpoint} was trained with {key}={before}, not {now}",
+                at=flags,
+                note="so the steps since then do not tell which samples to skip",
+                help=f"roll back with {key}={before}, or go back with checkpoint.load",
+            )
 
     def _roll_back(
         self, cause: str, automatic: bool, step: int, checkpoint: int, skipped: range

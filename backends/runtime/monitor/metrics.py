@@ -36,9 +36,10 @@ class Metrics:
             kept = 0
             for text in file:
                 line = _parse(text)
-                if line is None or line["step"] > step:
+                if not text.endswith(b"\n") or (line and line["step"] > step):
                     break
-                self._note(line)
+                if line:
+                    self._note(line)
                 kept += len(text)
             if undone:
                 file.seek(kept)

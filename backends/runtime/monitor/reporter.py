@@ -49,7 +49,9 @@ class Reporter:
             self._metrics.close()
         self._boards.close(failed)
 
-    def sum_up(self, stopped_by: str, checkpoint: Path | None) -> None:
+    def sum_up(
+        self, stopped_by: str, checkpoint: Path | None, best: tuple[float, int] | None
+    ) -> None:
         if not (metrics := self._metrics):
             return
         step = self._state.step
@@ -64,9 +66,10 @@ class Reporter:
         if metrics.skipped:
             outcome += f" ({counted(metrics.skipped, 'update')} skipped)"
         export = ["shardwright", "export", str(self._folder), str(self._folder / "export")]
-        print(
-            f"{outcome}\n  checkpoint  {checkpoint}\n  export it   {shlex.join(export)}", flush=True
-        )
+        lines = [outcome, f"checkpoint  {checkpoint}", f"export it   {shlex.join(export)}"]
+        if best:
+            lines.append(f"best        eval_loss {best[0]:.4f}; export that with --step {best[1]}")
+        print("\n  ".join(lines), flush=True)
 
     def _open_metrics(self, rolled_back: bool) -> None:
         undone = self._folder / "rolled-back.jsonl" if rolled_back else None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardwright.compiler.config.schema.values import Count, InputPath, Positive
+from shardwright.compiler.config.schema.values import Count, OutputPath, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class CheckpointConfig:
     """A checkpoint is saved at each multiple of this step, and never deleted."""
     keep_best: bool = False
     """The step with the lowest evaluation loss so far is saved, and kept."""
-    load: InputPath | None = None
-    """Resume from this checkpoint."""
-    init_from: InputPath | None = None
+    load: OutputPath | None = None
+    """Resume from this checkpoint. Checked at launch: once a run has started, it may be gone."""
+    init_from: OutputPath | None = None
     """Start at step 0 from this checkpoint's weights."""
