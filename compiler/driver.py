@@ -48,7 +48,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
     with loaded.locating(), tempfile.TemporaryDirectory(prefix="shardwright-") as scratch:
         check_output(out, force)
         imports = load_imports(config.model.imports)
-        model = load_model(config.model, loaded.folder)
+        model = load_model(config.model, loaded.folder, config.data.tokenizer)
         strategy = resolve_strategy(loaded, model.module)
         launch = launch_files(config, describe_job(config, model.name, strategy))
         shape = config.train.micro_batch, config.train.seq_len

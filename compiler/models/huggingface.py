@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import tempfile
 from collections.abc import Container, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from shardwright.compiler.config.schema import ModelConfig
 from shardwright.compiler.models import hub
 from shardwright.compiler.models.recorder import record_construction
 from shardwright.compiler.models.source import Constructed
+from shardwright.compiler.tokenise.tokenizer import open_pretrained
 from shardwright.ir.diagnostics import UserError, nearest
 
 # Keys of a transformers config that the compiler sets, and what to use in their place.
@@ -32,7 +34,8 @@ _OURS = {
 }
 
 
-def construct_huggingface(settings: ModelConfig) -> Constructed:
+def construct_huggingface(settings: ModelConfig, tokenizer: str | None = None) -> Constructed:
+    """`tokenizer` is exported in place of the model's own."""
     assert settings.hf is not None
     folder = hub.fetch_description(settings.hf)
     config = _read_config(folder / "config.json", settings.config)
@@ -49,6 +52,8 @@ def construct_huggingface(settings: ModelConfig) -> Constructed:
         raise UserError(f"cannot construct `{model_class.__name__}`: {error}", key=key) from error
 
     export_files = hub.read_companions(folder) | {"config.json": _exported_config(module)}
+    if tokenizer:
+        export_files = _with_tokenizer(export_files, tokenizer)
     module.config.use_cache = False
     takes_cache = "use_cache" in inspect.signature(module.forward).parameters
     options = {"use_cache": False} if takes_cache else {}
@@ -163,6 +168,21 @@ def _exported_config(module: Any) -> bytes:
     config = copy.deepcopy(module.config)
     config.architectures = [type(module).__name__]
     return config.to_json_string().encode()
+
+
+def _with_tokenizer(files: Mapping[str, bytes], source: str) -> dict[str, bytes]:
+    """Replaces the tokenizer's files, and makes generation stop at its end-of-text token."""
+    tokenizer = open_pretrained(source, "data.tokenizer")
+    with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
+        tokenizer.save_pretrained(folder)
+        replaced = hub.read_companions(Path(folder))
+    for name in files.keys() & {"config.json", "generation_config.json"}:
+        values, end = json.loads(files[name]), tokenizer.eos_token_id
+        ends = values.get("eos_token_id")
+        if end is not None and end not in (ends if isinstance(ends, list) else [ends]):
+            values["eos_token_id"] = end
+        replaced[name] = json.dumps(values, indent=2).encode() + b"\n"
+    return replaced
 
 
 def _rename(module: Any, setting: str, keys: Iterable[str]) -> dict[str, str]:

@@ -57,10 +57,10 @@ class Model:
     """Random parameters that were computed while compiling, and so ignore `train.seed`."""
 
 
-def load_model(config: ModelConfig, folder: Path) -> Model:
-    """`folder` is where the user's own modules are imported from."""
+def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) -> Model:
+    """`folder` is where the user's own modules are imported from. `tokenizer` is the data's."""
     with _limiting_members():
-        built = _construct(config, folder)
+        built = _construct(config, folder, tokenizer)
     module = built.module
     register_tensor_attributes(module)
     tensors = list_tensors(module)
@@ -117,12 +117,12 @@ def _limiting_members() -> Iterator[None]:
         yield
 
 
-def _construct(config: ModelConfig, folder: Path) -> Constructed:
+def _construct(config: ModelConfig, folder: Path, tokenizer: str | None) -> Constructed:
     # Each kind is imported only when asked for: transformers alone takes seconds.
     if config.hf is not None:
         from shardwright.compiler.models.huggingface import construct_huggingface
 
-        return construct_huggingface(config)
+        return construct_huggingface(config, tokenizer)
     if config.module is not None:
         from shardwright.compiler.models.user_module import construct_user_module
 

@@ -67,7 +67,7 @@ class Conversion:
             raise UserError(message, key="data.end_of_text", help="give the tokenizer's own token")
         seeks_end = data.mask_documents and data.end_of_text is None
         if not (texts or (seeks_end and not all(open_tokens(path).index for path in token_files))):
-            if data.tokenizer:
+            if data.tokenizer and not model.hf:  # Otherwise it is exported with the model.
                 self.warnings.append(
                     "data.tokenizer is not used, since the data is tokenised already"
                 )

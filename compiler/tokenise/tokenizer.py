@@ -99,6 +99,11 @@ class _HuggingFace(Tokenizer):
 
 def load_tokenizer(source: str, name: str, key: str) -> Tokenizer:
     """`key` is the setting or the flag that an error blames."""
+    return _HuggingFace(open_pretrained(source, key), name)
+
+
+def open_pretrained(source: str, key: str) -> Any:
+    """The tokenizer as transformers has it."""
     from transformers import AutoTokenizer  # takes seconds, and bytes do not need it
 
     help = "give a hub name, or a folder that holds tokenizer.json"
@@ -111,4 +116,4 @@ def load_tokenizer(source: str, name: str, key: str) -> Tokenizer:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         # From a folder with a model's config alone, transformers makes an empty tokenizer.
         raise UserError(f"the tokenizer `{source}` has no vocabulary", key=key, help=help)
-    return _HuggingFace(tokenizer, name)
+    return tokenizer

@@ -7,9 +7,11 @@ from safetensors.torch import load_file
 from shardwright.backends.runtime import checkpoint
 from shardwright.backends.runtime.boxes import whole_box
 from shardwright.backends.runtime.checkpoint.storage import Piece, write_pieces
+from shardwright.compiler import compile_program
 from shardwright.compiler import export as exporting
 from shardwright.compiler.export import export
 from shardwright.ir.diagnostics import UserError
+from tests.data.support import save_tokenizer, write_bare
 from tests.models.support import (
     load_huggingface,
     load_net,
@@ -99,6 +101,21 @@ def test_an_export_has_its_overrides_dtype_shards_and_tokenizer(tmp_path, monkey
     assert opened.generation_config.max_new_tokens == 17
     tokenizer = AutoTokenizer.from_pretrained(dest)
     assert (tokenizer.encode("hello"), tokenizer.chat_template) == ([1], "hi")
+
+
+def test_the_datas_tokenizer_is_exported_in_place_of_the_models(tmp_path, out):
+    from transformers import AutoTokenizer, GenerationConfig
+
+    base, instruct = tmp_path / "base", tmp_path / "instruct"
+    tiny_huggingface("llama", num_hidden_layers=1, eos_token_id=2).save_pretrained(base)
+    save_tokenizer(base, template="base")
+    (base / "added_tokens.json").write_text('{"<stale>": 259}')
+    save_tokenizer(instruct, template="instruct")
+    data = {"path": write_bare(tmp_path / "a.bin", [1] * 99), "tokenizer": str(instruct)}
+    compile_program({"model": {"hf": str(base)}, "data": data}, ["train.seq_len=4", f"out={out}"])
+    tokenizer = AutoTokenizer.from_pretrained(out / "model")
+    assert (tokenizer.chat_template, len(tokenizer)) == ("instruct", 259)
+    assert GenerationConfig.from_pretrained(out / "model").eos_token_id == 0
 
 
 def test_a_modules_export_starts_another_run(tmp_path, net):
