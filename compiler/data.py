@@ -16,6 +16,7 @@ from shardwright.backends.runtime.data.tokens import Corpus
 from shardwright.backends.runtime.errors import UsageError
 from shardwright.compiler.config.keys import KEY_TYPES
 from shardwright.compiler.config.schema import Config, DataConfig
+from shardwright.compiler.data_targets import check_targets
 from shardwright.compiler.data_text import describe_data, name_files
 from shardwright.compiler.dataset import find_modules, with_absolute_paths
 from shardwright.compiler.models.user_module import FolderImports
@@ -81,6 +82,9 @@ def prepare_data(
         imports = FolderImports(copies.resolve()) if arguments else nullcontext()
         with imports, texts.blaming_the_text():
             sources = opening.open_sources(scratch, settings, vocab)
+            for source in (*sources.training, sources.held_out):
+                if isinstance(source, Corpus):
+                    check_targets(source, data)
         description = describe_data(origin, sources, opening.combine(sources, settings), data)
         _check_and_index([*sources.training, sources.held_out], scratch)
     if set(map(Path.resolve, paths)) & set(map(Path.resolve, held_out)):

@@ -9,6 +9,7 @@ from shardwright.backends.runtime.data.source import Source
 from shardwright.backends.runtime.data.tokens import Corpus
 from shardwright.backends.runtime.errors import counted
 from shardwright.compiler.config.schema import DataConfig
+from shardwright.compiler.data_targets import count_targets, is_counted_whole
 
 _FATES = {"split": "split", "truncate": "truncated", "drop": "dropped"}
 
@@ -22,8 +23,9 @@ def describe_data(origin: str, sources: Sources, trained: Source, data: DataConf
     files = [file for corpus in corpora for file in corpus.files]
     sizes = [f"{sum(corpus.tokens for corpus in corpora):,} tokens"] if corpora else []
     if any(file.mask for file in files):
-        total = sum(file.mask.counted if file.mask else len(file.tokens) for file in files)
-        sizes[0] += f" ({total:,} count in the loss)"
+        total = sum(count_targets(corpus, data) for corpus in corpora)
+        bound = "at most " * any(is_counted_whole(corpus, data) for corpus in corpora)
+        sizes[0] += f" ({bound}{total:,} count in the loss)"
     parts = [f"{origin}: " + ", ".join([*sizes, counted(trained.samples, "sample")])]
 
     if data.weights and len(data.weights) > 1:

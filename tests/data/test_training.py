@@ -59,6 +59,22 @@ def test_the_loss_is_the_mean_over_the_steps_answers(family, tmp_path, out, layo
     assert [json.loads(line)["tokens"] for line in lines] == counts == [36, 0, 36]
 
 
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize(("overlong", "count"), [("split", 10), ("truncate", 4), ("drop", 2)])
+def test_targets_are_counted_after_the_cut(tmp_path, pack, overlong, count):
+    pairs = [("abcdef", "12"), ("abc", "123456"), ("abc", "12")]
+    records = [{"prompt": prompt, "completion": answer} for prompt, answer in pairs]
+    path = write_records(tmp_path / "a.jsonl", records)
+    loader = load(tmp_path, path=path, pack=pack, overlong=overlong)
+    assert f"({count} count in the loss)" in loader.description
+
+
+def test_data_whose_answers_are_all_cut_off_is_refused(tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"prompt": "abcde", "completion": "12"}] * 2)
+    with pytest.raises(UserError, match=r"(?s)no target.*a\.jsonl.*raise train.seq_len"):
+        load(tmp_path, path=path, pack=False, overlong="truncate")
+
+
 STORIES = """
 import json
 import torch
