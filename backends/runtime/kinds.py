@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 Settings = dict[str, Any]
 
-REPLACES = {"train.steps": "epochs", "optimizer.warmup_steps": "warmup_ratio"}
+REPLACES = {
+    "train.steps": "epochs",
+    "optimizer.warmup_steps": "warmup_ratio",
+    "optimizer.warmup_start_lr": "warmup_start_ratio",
+    "optimizer.min_lr": "min_lr_ratio",
+    "eval.path": "fraction",
+}
 """Settings with a sibling that would otherwise take their place."""
 
 

@@ -12,6 +12,7 @@ USED_ONLY_BY = {
     "decay_steps": _DECAYING,
     "decay_delay": _DECAYING,
     "min_lr": _DECAYING,
+    "min_lr_ratio": _DECAYING,
     "cooldown_steps": ("schedule", ("wsd",)),
     "cooldown_curve": ("schedule", ("wsd",)),
 }

@@ -18,7 +18,7 @@ from .kinds import (
     whole,
 )
 from .modes import USED_ONLY_BY
-from .schedule import CURVES, SCHEDULES, WARMUPS
+from .schedule import CURVES, SCHEDULES, WARMUPS, lowest_rate
 
 
 def _is_group(group: Any) -> bool:
@@ -29,6 +29,8 @@ def _is_group(group: Any) -> bool:
         and all(key in fields and fields[key].accepts(value) for key, value in group.items())
     )
 
+
+_SHARE = optional(number("from 0 to 1", lambda v: 0 <= v <= 1))
 
 OPTIMIZER_SETTINGS = {
     "optimizer.name": choice("adamw", "adam", "sgd"),
@@ -43,9 +45,11 @@ OPTIMIZER_SETTINGS = {
     "optimizer.weight_decay_on": choice("matrices", "all"),
     "optimizer.schedule": choice(*SCHEDULES),
     "optimizer.warmup_steps": NON_NEGATIVE,
-    "optimizer.warmup_ratio": optional(number("from 0 to 1", lambda v: 0 <= v <= 1)),
+    "optimizer.warmup_ratio": _SHARE,
+    "optimizer.round_warmup": SWITCH,
     "optimizer.warmup_curve": choice(*WARMUPS),
     "optimizer.warmup_start_lr": NON_NEGATIVE,
+    "optimizer.warmup_start_ratio": optional(NON_NEGATIVE),
     "optimizer.warmup_delay": whole(0),
     "optimizer.decay_steps": optional(POSITIVE),
     "optimizer.decay_delay": whole(0),
@@ -54,6 +58,7 @@ OPTIMIZER_SETTINGS = {
     "optimizer.first_lr": optional(NON_NEGATIVE),
     "optimizer.count_skipped": SWITCH,
     "optimizer.min_lr": NON_NEGATIVE,
+    "optimizer.min_lr_ratio": _SHARE,
     "optimizer.groups": Kind(
         "a list such as [{match:*.embed*,lr_scale:0.1,weight_decay:0}]",
         lambda v: is_list(v, _is_group),
@@ -69,7 +74,7 @@ def check_optimizer(options: Mapping[str, Any], compiled: Mapping[str, Any]) -> 
                 at="the command line",
                 help=f"leave it out, or set optimizer.{other} to " + " or ".join(users),
             )
-    if options["min_lr"] > options["lr"]:
+    if options["schedule"] != "constant" and lowest_rate(options) > options["lr"]:
         raise UsageError(
             f"`optimizer.min_lr` ({options['min_lr']}) is above `optimizer.lr` ({options['lr']})",
             at="the command line",

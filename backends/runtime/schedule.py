@@ -22,12 +22,15 @@ SCHEDULES = ("constant", "linear", "cosine", "wsd", "inverse_sqrt")
 
 _LATER_SETTINGS = {
     # `shardwright check` also reads the settings of programs that were compiled without these.
+    "round_warmup": True,
     "warmup_curve": "linear",
     "warmup_start_lr": 0.0,
+    "warmup_start_ratio": None,
     "warmup_delay": 0,
     "decay_delay": 0,
     "cooldown_steps": None,
     "cooldown_curve": "linear",
+    "min_lr_ratio": None,
     "first_lr": None,
 }
 
@@ -38,16 +41,28 @@ def learning_rate(step: int, settings: Mapping[str, Any]) -> float:
     if step == 1 and options["first_lr"] is not None:
         return options["first_lr"]
     ratio, delay = options["warmup_ratio"], options["warmup_delay"]
-    peak = options["warmup_steps"] if ratio is None else round(ratio * steps)
+    peak = options["warmup_steps"] if ratio is None else ratio * steps
+    if ratio is not None and options["round_warmup"]:
+        peak = round(peak)
     peak = max(peak, 1 - delay)  # Without a warm-up, step 1 has the whole rate.
     if peak and step - delay < peak:
         risen = WARMUPS[options["warmup_curve"]](step - delay, peak)
-        return risen * options["lr"] + (1.0 - risen) * options["warmup_start_lr"]
+        start = _rate(options, "warmup_start_lr", "warmup_start_ratio")
+        return risen * options["lr"] + (1.0 - risen) * start
     return _decayed(options, step - options["decay_delay"], peak, options["decay_steps"] or steps)
 
 
+def lowest_rate(options: Mapping[str, Any]) -> float:
+    return _rate(options, "min_lr", "min_lr_ratio")
+
+
+def _rate(options: Mapping[str, Any], name: str, ratio: str) -> float:
+    """A rate that may be given as a share of `lr`."""
+    return options[name] if options[ratio] is None else options[ratio] * options["lr"]
+
+
 def _decayed(options: Mapping[str, Any], step: int, peak: float, end: float) -> float:
-    lr, min_lr, schedule = options["lr"], options["min_lr"], options["schedule"]
+    lr, min_lr, schedule = options["lr"], lowest_rate(options), options["schedule"]
     if step <= peak or schedule == "constant":
         return lr
     if schedule == "inverse_sqrt":

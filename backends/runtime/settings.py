@@ -55,6 +55,7 @@ LAUNCH_SETTINGS = {
 }
 
 _OPEN_ENDED = ("model.args.", "model.config.", "model.module.")
+_DATASET = "data.dataset."
 _SCALAR = re.compile(
     r""" "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*' | [^\[\]{},:\s][^\[\]{},:]* """, re.VERBOSE
 )
@@ -97,8 +98,17 @@ def _apply(settings: Settings, override: str) -> None:
     readings = _readings(text)
     if key in LAUNCH_SETTINGS:
         readings = [value for value in readings if LAUNCH_SETTINGS[key].accepts(value)][:1]
-    if key in known and known[key] in readings and key not in REPLACES:
+    rival = known.get(f"{key.rpartition('.')[0]}.{REPLACES.get(key)}")
+    if key in known and known[key] in readings and (rival is None or known[key] is None):
         return
+    if key.startswith(_DATASET) and settings["data"]["dataset"] and key != f"{_DATASET}_target_":
+        names = key.removeprefix(_DATASET).split(".")
+        arguments = "".join(f"{{{name}:" for name in names) + text + "}" * len(names)
+        raise UsageError(
+            "at launch, a dataset's arguments are given as one mapping",
+            at=override,
+            help=f"write {shlex.quote(f'data.dataset={arguments}')}",
+        )
     if key not in LAUNCH_SETTINGS:
         if key.startswith(_OPEN_ENDED) or any(f"{name}.".startswith(f"{key}.") for name in known):
             raise _needs_compiling(settings, override, f"`{key}` is compiled into the program")

@@ -16,6 +16,12 @@ MODEL_SOURCES = {
 }
 """Each way to name a model, with the settings that go with it."""
 
+_SPELLINGS = {
+    "the warm-up": ("warmup_steps", "warmup_ratio"),
+    "the warm-up's first rate": ("warmup_start_lr", "warmup_start_ratio"),
+    "the lowest rate": ("min_lr", "min_lr_ratio"),
+}
+
 _INSTEAD = {
     ("model.args", "model.hf"): "change a Hugging Face model with `model.config`",
     ("model.args", "model.module"): "give a module's arguments beside its `_target_`",
@@ -88,9 +94,10 @@ def _check_optimizer(given: _Given) -> None:
             help = f"set `{mode}` to {either(values)}, or remove the setting (`~{key}`)"
             raise given.error(message, key, mode, help=help)
 
-    warmups = ("optimizer.warmup_steps", "optimizer.warmup_ratio")
-    if all(map(given.changed, warmups)):
-        raise given.error("the warm-up is set twice", *warmups, help="keep one of them")
+    for what, names in _SPELLINGS.items():
+        keys = [f"optimizer.{name}" for name in names]
+        if all(map(given.changed, keys)):
+            raise given.error(f"{what} is set twice", *keys, help="keep one of them")
     lr, min_lr = given.config.optimizer.lr, given.config.optimizer.min_lr
     if min_lr > lr:
         message = f"`optimizer.min_lr` ({min_lr}) is above `optimizer.lr` ({lr})"

@@ -3,29 +3,61 @@
 from dataclasses import replace
 
 from shardwright.backends.runtime.kinds import REPLACES
+from shardwright.backends.runtime.modes import USED_ONLY_BY
 from shardwright.compiler.config.keys import fold
-from shardwright.compiler.config.nodes import Node
+from shardwright.compiler.config.nodes import MISSING, Node
 from shardwright.compiler.config.schema import Config
 
 _ACCUMULATION = "train.accumulation_steps"
+_ALTERNATIVES = [
+    # Two ways to say one thing.
+    *((key, f"{key.rpartition('.')[0]}.{sibling}") for key, sibling in REPLACES.items()),
+    ("data.path", "data.dataset"),
+]
 
 
 def without_overruled(tree: Node, defaults: Node) -> Node:
     """Drops what the files say about anything that the command line has replaced."""
+    return _reset(tree, defaults, _overruled(tree))
 
+
+def without_overruled_blanks(tree: Node, defaults: Node) -> Node:
+    """The same for `???` alone, which must go before references are resolved."""
+    blanks = [key for key in _overruled(tree) if (n := tree.find(key)) and n.value == MISSING]
+    return _reset(tree, defaults, blanks)
+
+
+def _reset(tree: Node, defaults: Node, keys: list[str]) -> Node:
+    for key in keys:
+        node, default = tree.find(key), defaults.find(key)
+        if node and default and node.origin.source == "file":
+            tree = tree.replaced(key, default)
+    return tree
+
+
+def _overruled(tree: Node) -> list[str]:
     def source(key: str) -> str:
         node = tree.find(key)
         return node.origin.source if node else "default"
 
-    def value(key: str) -> object:
+    def value(key: str) -> str | None:
         node = tree.find(key)
         return fold(str(node.value)) if node and node.value is not None else None
 
-    idle = [
-        f"{key.rpartition('.')[0]}.{sibling}"
-        for key, sibling in REPLACES.items()
-        if source(key) == "command line"
-    ]
+    def is_given(key: str) -> bool:
+        return source(key) == "command line" and value(key) is not None
+
+    idle = [other for pair in _ALTERNATIVES for key, other in (pair, pair[::-1]) if is_given(key)]
+    for name, (mode, users) in USED_ONLY_BY.items():
+        if is_given(key := f"optimizer.{mode}") and value(key) not in set(map(fold, users)):
+            idle.append(f"optimizer.{name}")
+    if is_given("data.dataset"):
+        idle.append("data.weights")
+    held_out = ("eval.path", "eval.fraction")
+    if "command line" in map(source, held_out) and not any(map(value, held_out)):
+        idle += ["eval.every", "eval.batches"]
+    if is_given(key := "train.loss_scale.dynamic") and value(key) == "false":
+        idle += [f"train.loss_scale.{name}" for name in ("window", "hysteresis", "min")]
     if source("train.precision") == "command line":
         if value("train.reduce_precision") in {"bf16", "fp16"} - {value("train.precision")}:
             idle.append("train.reduce_precision")
@@ -34,10 +66,7 @@ def without_overruled(tree: Node, defaults: Node) -> Node:
     sizes = {source("train.micro_batch"), source("train.global_batch")}
     if "command line" in sizes and "default" not in sizes and value("train.global_batch"):
         idle.append(_ACCUMULATION)
-    for key in idle:
-        if source(key) == "file" and (default := defaults.find(key)):
-            tree = tree.replaced(key, default)
-    return tree
+    return idle
 
 
 def with_micro_batch(config: Config, tree: Node) -> Config:

@@ -15,7 +15,11 @@ from omegaconf import OmegaConf
 from shardwright.compiler.config.consistency import check_consistency, without_replaced_model
 from shardwright.compiler.config.convert import to_config
 from shardwright.compiler.config.defaults import expand_defaults
-from shardwright.compiler.config.implied import with_micro_batch, without_overruled
+from shardwright.compiler.config.implied import (
+    with_micro_batch,
+    without_overruled,
+    without_overruled_blanks,
+)
 from shardwright.compiler.config.interpolation import escape, interpolate
 from shardwright.compiler.config.keys import KEY_TYPES, either, holds_path, value_of
 from shardwright.compiler.config.nodes import Node, Origin, Source, absolute, shown
@@ -166,7 +170,8 @@ def _compose(document: Document, search: SearchPath, run: Sequence[Override], na
         if override not in choices:
             tree = apply(override, tree, defaults)
     tree = without_replaced_model(from_files, tree, defaults)
-    return without_overruled(interpolate(tree), defaults)
+    tree = interpolate(without_overruled_blanks(tree, defaults))
+    return without_overruled(tree, defaults)
 
 
 def _chosen_file(override: Override) -> Path | None:

@@ -45,10 +45,6 @@ class Formula:
         return f"${{{self.text}}}"
 
 
-def share(ratio: float, key: str) -> Formula:
-    return Formula(f"mul:{ratio!r},{Formula(key)}")
-
-
 class Required(enum.Enum):
     """A setting without which the config must not compile."""
 

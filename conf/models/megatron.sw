@@ -54,6 +54,7 @@ model Megatron(
   bias=true, qkv_bias=bias, tied=true, dropout=0.1, attention_dropout=0.1, std=0.02,
 ) {
   require kv_heads > 0 and heads % kv_heads == 0, "`kv_heads` must divide `heads`"
+  require ffn > 0, "`ffn` must be above 0; with swiglu and `hidden` below 24, set it (--ffn-hidden-size)"
   require (
     activation == "gelu" or activation == "gelu_tanh" or activation == "swiglu"
     or activation == "squared_relu"

@@ -154,3 +154,10 @@ def test_no_file_is_lost():
     assert main(["import", "ds.json", "--out", "model.yaml", "--force"]) == 0
     assert Path("model.yaml.backup-1").read_text() == "mine"
     assert "global_batch: 4" in out.read_text()
+
+
+@pytest.mark.parametrize(("enabled", "expected"), [(True, (True, "p")), (False, (None, None))])
+def test_boards(imported, enabled, expected):
+    boards = {"tensorboard": {"enabled": enabled}, "wandb": {"enabled": enabled, "project": "p"}}
+    monitor = imported({"train_batch_size": 2, **boards}).load().config.monitor
+    assert (monitor.tensorboard, monitor.wandb) == expected

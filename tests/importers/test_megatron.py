@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from shardwright.backends.runtime.schedule import learning_rate
+from shardwright.backends.runtime.settings import flatten
 from shardwright.compiler import compile_program
 from shardwright.compiler.cli import main
 from shardwright.compiler.config import load_configs
+from shardwright.compiler.config.keys import default_of
 from shardwright.compiler.dsl import build_model
 from shardwright.ir.diagnostics import UserError
 from tests.support.oracle import module_case, randomize
@@ -103,6 +105,49 @@ ITERS, SQRT = "--train-iters 5 ", "--lr-decay-style inverse-square-root"
 def test_rates(imported, flags, rates):
     settings = asdict(imported(SMALL + flags).load().config)
     assert [learning_rate(n + 1, settings) for n in range(len(rates))] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("length", ["--train-iters 50", "--train-samples 200"])
+def test_a_warm_up_fraction_follows_the_runs_length(imported, length):
+    settings = asdict(imported(f"{SMALL} {length} --lr-warmup-fraction 0.5").load().config)
+    settings["train"]["steps"] = 5  # As epochs or an override set it at launch.
+    assert [learning_rate(n + 1, settings) for n in range(5)] == pytest.approx(
+        [0, 3.2, 6.4, 6.4, 3.2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "dropped"),
+    [
+        ("optimizer.warmup_ratio=0.5", {"optimizer.warmup_steps": 0}),
+        ("optimizer.min_lr_ratio=0.5", {"optimizer.min_lr": 0}),
+        ("optimizer.schedule=constant", {"optimizer.decay_delay": 0, "optimizer.min_lr": 0}),
+        ("optimizer.name=sgd", {"optimizer.betas": list(default_of("optimizer.betas"))}),
+        ("eval.path=source", {"eval.fraction": None, "eval.every": 1000}),
+        ("eval.fraction=null", {"eval.every": None}),
+        ("data.dataset={_target_:a.B}", {"data.path": None}),
+        ("train.loss_scale.dynamic=false", {"train.loss_scale.min": 1}),
+    ],
+)
+def test_the_command_line_wins_over_what_was_imported(imported, override, dropped):
+    flags = "--data-path a --train-iters $N --lr-warmup-iters 2 --min-lr 1 --adam-beta1 0.5 "
+    result = imported(SMALL.replace("--mock-data", flags + "--fp16 --min-loss-scale 4"))
+    settings = flatten(
+        json.loads(json.dumps(asdict(result.load("train.epochs=1", override).config)))
+    )
+    assert settings.items() >= dropped.items()
+
+
+def test_boards(imported):
+    result = imported(SMALL + ITERS + "--wandb-project p --wandb-exp-name n --tensorboard-dir $D")
+    monitor = result.load().config.monitor
+    assert (monitor.wandb, monitor.tensorboard) == ("p", True)
+    assert "--wandb-exp-name" in result.open
+
+
+def test_swiglus_default_size_may_round_to_nothing():
+    with pytest.raises(UserError, match="--ffn-hidden-size"):
+        build_model("megatron", {"hidden": 16, "heads": 4, "activation": "swiglu"})
 
 
 SIZES = {"vocab": 128, "layers": 2, "hidden": 16, "heads": 4, "ffn": 24, "kv_heads": 2}

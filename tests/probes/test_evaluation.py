@@ -108,7 +108,6 @@ def test_only_the_last_step_is_measured_by_default(faulty, out):
     [
         ("", "eval.every=2"),
         ("", "eval.path=TOKENS"),
-        ("eval.fraction=0.25", "eval.path=TOKENS"),
         ("eval.path=TOKENS", "eval.path=null"),
     ],
 )

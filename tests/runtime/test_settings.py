@@ -66,6 +66,42 @@ def test_bad_overrides(program, override, message):
         read_settings(program, [override])
 
 
+def compiled_with(program, section, **values):
+    settings = toy.make_settings()
+    settings[section] |= values
+    (program / "settings.json").write_text(json.dumps(settings))
+
+
+def test_a_share_of_the_rate_follows_it_until_it_is_replaced(program):
+    shares = {"min_lr_ratio": 0.25, "warmup_start_ratio": 0.5}
+    compiled_with(program, "optimizer", schedule="linear", warmup_steps=2, decay_steps=3, **shares)
+
+    def rates(*overrides):
+        settings = read_settings(program, ["optimizer.lr=8", *overrides])
+        return [learning_rate(step, settings) for step in (1, 2, 3)]
+
+    assert rates() == [6, 8, 2]
+    assert rates("optimizer.min_lr=0", "optimizer.warmup_start_lr=0") == [4, 8, 0]
+
+
+def test_held_out_files_replace_a_fraction(program):
+    compiled_with(program, "eval", fraction=0.1)
+    assert read_settings(program, ["eval.path=null"])["eval"]["fraction"] == 0.1
+    settings = read_settings(program, ["eval.path=a.bin"])
+    assert settings["eval"]["fraction"] is None
+    assert settings["data"]["prepared"]["held_out"] == [str(program / "a.bin")]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("data.weights=[1,2]", "has no effect"), ("data.dataset.n=30", "data.dataset={n:30}")],
+)
+def test_bad_overrides_of_a_dataset(program, override, message):
+    compiled_with(program, "data", dataset={"_target_": "a.B"})
+    with pytest.raises(UsageError, match=re.escape(message)):
+        read_settings(program, [override])
+
+
 @pytest.mark.parametrize("pattern", ["embed", "*.shift"])
 def test_a_group_must_match_a_trained_parameter(pattern):
     options = toy.make_settings(groups=[{"match": pattern}])["optimizer"]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..errors import UsageError
 from ..kinds import (
     PATH,
     POSITIVE,
@@ -39,9 +40,19 @@ def _adopt_files(settings: Settings, value: Any) -> Any:
     return _absolute(value)
 
 
+def _adopt_weights(settings: Settings, weights: list[float]) -> list[float]:
+    if settings["data"]["dataset"]:
+        raise UsageError(
+            "`data.weights` has no effect with `data.dataset`",
+            at="the command line",
+            help="leave it out: it blends the items of data.path",
+        )
+    return weights
+
+
 def _adopt_held_out(settings: Settings, value: Any) -> Any:
-    if value is None or settings["eval"]["path"] is None:
-        raise NeedsCompiling("whether there is an `eval.path` is compiled into the program")
+    if value is None or (settings["eval"]["path"] is None and settings["eval"]["fraction"] is None):
+        raise NeedsCompiling("whether it evaluates is compiled into the program")
     names = [name for group in _token_files(value) for name in group]
     settings["data"]["prepared"]["held_out"] = names
     return _absolute(value)
@@ -68,7 +79,7 @@ _FILES = Kind(
 DATA_SETTINGS = {
     "data.path": _FILES._replace(adopt=_adopt_files),
     "data.weights": optional(
-        Kind("a list of numbers above 0", lambda v: is_list(v, POSITIVE.accepts))
+        Kind("a list of numbers above 0", lambda v: is_list(v, POSITIVE.accepts), _adopt_weights)
     ),
     "data.dataset": optional(
         Kind("arguments such as {path:FILE}", lambda v: isinstance(v, dict), _adopt_arguments)

@@ -44,10 +44,14 @@ class OptimizerConfig:
     """Steps over which the rate rises to `lr`."""
     warmup_ratio: Fraction | None = None
     """The warm-up as a share of the steps, in place of `warmup_steps`."""
+    round_warmup: bool = True
+    """Whether `warmup_ratio` gives a whole number of steps."""
     warmup_curve: Literal["linear", "log"] = "linear"
     """How the rate rises."""
     warmup_start_lr: NonNegative = 0.0
     """The rate that the warm-up rises from."""
+    warmup_start_ratio: NonNegative | None = None
+    """That rate as a share of `lr`, in place of `warmup_start_lr`."""
     warmup_delay: Natural = 0
     """Steps by which the warm-up lags."""
     decay_steps: Positive | None = None
@@ -60,6 +64,8 @@ class OptimizerConfig:
     """The shape of `wsd`'s fall."""
     min_lr: NonNegative = 0.0
     """The rate at the end of the decay."""
+    min_lr_ratio: Fraction | None = None
+    """That rate as a share of `lr`, in place of `min_lr`."""
     first_lr: NonNegative | None = None
     """The rate of step 1, in place of the schedule's."""
     count_skipped: bool = True

@@ -24,6 +24,7 @@ def translate_config(text: str, path: Path) -> Translation:
     translate_zero(source)
     translate_optimizer(source)
     _translate_model_parallelism(source)
+    _translate_boards(source)
     _skip_what_is_off(source)
     source.finish(tables.NOT_NEEDED, tables.UNSUPPORTED)
     return source
@@ -49,6 +50,14 @@ def _translate_model_parallelism(source: Translation) -> None:
     if source.unsettled("activation_checkpointing."):
         detail = "the model's code turns it on; if yours does, set memory.recompute=full"
         source.record(Verdict.OPEN, "recompute", detail)
+
+
+def _translate_boards(source: Translation) -> None:
+    if source.get(name := "tensorboard.enabled", switch):
+        source.put("monitor.tensorboard", True, name, note="in RUN/tensorboard")
+    if source.get(name := "wandb.enabled", switch):
+        project = source.get("wandb.project", str, "deepspeed")
+        source.put("monitor.wandb", project, name, "wandb.project")
 
 
 def _skip_what_is_off(source: Translation) -> None:

@@ -8,7 +8,6 @@ from shardwright.compiler.importers.translation import (
     Verdict,
     count,
     number,
-    share,
     switch,
     whole,
     word,
@@ -135,16 +134,12 @@ def _translate_rates(source: Translation, *, decays: bool) -> None:
 
 def _translate_ratios(source: Translation) -> None:
     """They are shares of the optimizer's rate, and must follow an override of it."""
-    for name, key, default in (
-        (_SCHEDULE + "warmup_min_ratio", "optimizer.warmup_start_lr", 0.0),
-        (_SCHEDULE + "cos_min_ratio", "optimizer.min_lr", 1e-4),
-    ):
-        if not (ratio := source.get(name, number, default)):
-            source.put(key, 0.0, name)
-            continue
-        source.put(key, share(ratio, "optimizer.lr"), name)
-        if key == "optimizer.warmup_start_lr":
-            source.put("optimizer.first_lr", 0.0, name)
+    name = _SCHEDULE + "warmup_min_ratio"
+    source.put("optimizer.warmup_start_ratio", start := source.get(name, number, 0.0), name)
+    if start:
+        source.put("optimizer.first_lr", 0.0, name)
+    name = _SCHEDULE + "cos_min_ratio"
+    source.put("optimizer.min_lr_ratio", source.get(name, number, 1e-4), name)
 
 
 def _pair(value: Any) -> list[float]:

@@ -8,6 +8,7 @@ from shardwright.compiler.importers.megatron.command import find_command
 from shardwright.compiler.importers.megatron.data import translate_checkpoints, translate_data
 from shardwright.compiler.importers.megatron.layout import translate_layout
 from shardwright.compiler.importers.megatron.model import translate_model
+from shardwright.compiler.importers.megatron.monitor import translate_monitor
 from shardwright.compiler.importers.megatron.optimizer import translate_optimizer
 from shardwright.compiler.importers.megatron.step import translate_step
 from shardwright.compiler.importers.translation import Translation
@@ -23,5 +24,6 @@ def translate_script(
     translate_optimizer(source, translate_step(source))
     translate_data(source, path.parent)
     translate_checkpoints(source)
+    translate_monitor(source)
     source.finish(tables.NOT_NEEDED, tables.UNSUPPORTED, prefix="--")
     return source

@@ -5,7 +5,6 @@ from shardwright.compiler.importers.translation import (
     REQUIRED,
     Translation,
     number,
-    share,
     whole,
     word,
 )
@@ -51,7 +50,11 @@ def _translate_schedule(source: Translation, batch: int | None) -> None:
     copy(source, "--lr-warmup-init", "optimizer.warmup_start_lr", number)
 
     length = spelled(source, "--lr-decay-iters", "--lr-decay-samples")
-    if length not in source and "--train-iters" not in source and "--train-samples" in source:
+    if (
+        length not in source
+        and "--train-iters" not in source
+        and _ends_within_a_step(source, batch)
+    ):
         length = "--train-samples"
     if schedule == "constant":
         source.skip(
@@ -73,10 +76,18 @@ def _translate_schedule(source: Translation, batch: int | None) -> None:
             source.leave(cooldown, "optimizer.cooldown_steps", REQUIRED)
     else:
         source.skip("the schedule is not WSD", cooldown, "--lr-wsd-decay-style")
-    if schedule == "inverse_sqrt" and batch and not source.settings.get("optimizer.warmup_steps"):
+    warms_up = any(map(source.settings.get, ("optimizer.warmup_steps", "optimizer.warmup_ratio")))
+    if schedule == "inverse_sqrt" and batch and not warms_up:
         note = "with no warm-up, their rate falls from the first sample"
         source.put("optimizer.warmup_steps", 1 / batch, "--lr-decay-style", note=note)
-        source.put("optimizer.warmup_start_lr", share(1, "optimizer.lr"), "--lr-decay-style")
+        source.settings.pop("optimizer.warmup_start_lr", None)
+        source.put("optimizer.warmup_start_ratio", 1, "--lr-decay-style")
+
+
+def _ends_within_a_step(source: Translation, batch: int | None) -> bool:
+    """Whether `--train-samples` may give the schedule a length other than `train.steps`."""
+    steps = _steps(source, "--train-samples", batch)
+    return "--train-samples" in source and not isinstance(steps, int)
 
 
 def _translate_warmup(source: Translation, length: str, batch: int | None) -> None:
@@ -89,8 +100,11 @@ def _translate_warmup(source: Translation, length: str, batch: int | None) -> No
         raise source.error(f"`{part}` and `{name}` both give the warm-up", name, "keep one")
     source.skip(f"`{part}` gives the warm-up", name)
     fraction = source.get(part, number)
-    if fraction is not None and length not in source:
-        source.put(key, share(fraction, "train.steps"), part)
+    if fraction == 0:
+        source.put(key, 0, part)
+    elif fraction is not None and length not in source:
+        source.put("optimizer.warmup_ratio", fraction, part)
+        source.put("optimizer.round_warmup", False, part)
     elif fraction is not None and (steps := _steps(source, length, batch)):
         source.put(key, fraction * steps, part)
     else:

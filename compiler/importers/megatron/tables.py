@@ -49,7 +49,7 @@ NOT_NEEDED = {
     "override-opt*-scheduler override-lr-scheduler use-checkpoint-*-scheduler",
     "see docs/monitoring.md": "log-* no-log-* tensorboard-* wandb-* timing-* profile* "
     "use-pytorch-profiler no-one-logger one-logger-* record-memory-history memory-snapshot-path "
-    "logging-level no-barrier-with-level-1-timing check-weight-hash-*",
+    "logging-level no-barrier-with-level-1-timing",
     "see docs/failures.md": "distributed-timeout-* exit-signal-handler no-check-for-nan-* "
     "check-for-* rerun-mode",
     "it concerns Megatron-LM's own workings": "distributed-backend manual-gc* local[-_]rank "
