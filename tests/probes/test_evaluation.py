@@ -58,11 +58,12 @@ def test_it_is_the_plain_models_loss(family, out, tmp_path, name, changes, layou
     assert_passes_ruff(out)
 
 
-def test_training_is_bit_identical_and_the_keys_change_at_launch(family, out, tmp_path):
+@pytest.mark.parametrize("compiled", ["eval.path=FOLDER/first.bin", "eval.fraction=0.25"])
+def test_training_is_bit_identical_and_the_keys_change_at_launch(family, out, tmp_path, compiled):
     case, layout = family("gpt2", **DROPOUT), "dp=2 zero=1"
     held_out(case, tmp_path / "first.bin")
     other = held_out(case, tmp_path / "other.bin", count=30)
-    case.compile(out, layout, f"eval.path={tmp_path / 'first.bin'}")
+    case.compile(out, layout, compiled.replace("FOLDER", str(tmp_path)))
     run_program(out, "eval.every=1", "eval.batches=2", f"eval.path={tmp_path / 'other.bin'}")
     assert list(eval_losses(out)) == [1, 2, 3]
     assert eval_losses(out)[3] == plain_eval_loss(case, out, other[: 2 * case.global_batch])
