@@ -39,6 +39,7 @@ def attention(
     causal: Flag = False,
     dropout: Probability = 0,
     scale: OptionalNumber = None,
+    alibi: Flag = False,
     *,
     training: bool,
 ) -> Tensor:
@@ -61,12 +62,31 @@ def attention(
         q,
         k,
         v,
+        attn_mask=_alibi(q, k, causal) if alibi else None,
         dropout_p=float(dropout) if training else 0.0,
-        is_causal=causal,
+        is_causal=causal and not alibi,  # PyTorch takes one or the other
         scale=scale,
         enable_gqa=kv_heads != heads,
     )
     return mixed.transpose(1, 2).flatten(2)
+
+
+def _alibi(q: Tensor, k: Tensor, causal: bool) -> Tensor:
+    """Each head's penalty on distance. Counting from the query keeps near keys exact in 16 bits."""
+    heads = q.shape[1]
+    regular = 1 << (heads.bit_length() - 1)
+
+    def count(*bounds: int) -> Tensor:
+        return torch.arange(*bounds, dtype=torch.float32, device=q.device)
+
+    # Heads beyond a power of two take the slopes halfway between the others'.
+    steps = count(1, regular + 1)
+    if heads > regular:
+        steps = torch.cat((steps, count(heads - regular) + 0.5))
+    slopes = torch.exp2(steps * (-8 / regular))
+    ahead = count(k.shape[2]) - count(q.shape[2])[:, None]
+    nearness = ahead.masked_fill(ahead > 0, -torch.inf) if causal else -ahead.abs()
+    return (slopes[None, :, None, None] * nearness).to(q.dtype)
 
 
 def rotary(x: Tensor, heads: Size, theta: Positive = 10000) -> Tensor:
@@ -88,7 +108,9 @@ def positions(ids: Tensor) -> Tensor:
     return torch.arange(ids.shape[1], device=ids.device).unsqueeze(0)
 
 
-def chunk(x: Tensor, parts: Size) -> tuple[Tensor, ...]:
+def chunk(x: Tensor, parts: Size, heads: OptionalSize = None) -> tuple[Tensor, ...]:
+    if heads:
+        return tuple(piece.flatten(2) for piece in chunk(_split_heads(x, heads), parts))
     if x.shape[-1] % parts:
         raise UserError(f"{x.shape[-1]} features do not divide into {parts} equal parts")
     return x.chunk(parts, dim=-1)

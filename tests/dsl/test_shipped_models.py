@@ -72,6 +72,22 @@ def test_llama_is_llama(kv_heads, tied):
     assert_same_function(ours, transformers.LlamaForCausalLM(config))
 
 
+@pytest.mark.parametrize("heads", [4, 6])
+def test_bloom_is_bloom(heads):
+    ours = build_model("bloom", {"vocab": 11, "layers": 2, "hidden": 24, "heads": heads})
+    config = transformers.BloomConfig(vocab_size=11, n_layer=2, hidden_size=24, n_head=heads)
+    assert_same_function(ours, transformers.BloomForCausalLM(config))
+
+
+def test_bloom_has_its_published_size_here_and_in_transformers():
+    config = transformers.BloomConfig(vocab_size=250880, n_layer=70, hidden_size=14336, n_head=112)
+    with torch.device("meta"):
+        ours = build_model("bloom", {"vocab": 250880, "layers": 70, "hidden": 14336, "heads": 112})
+        theirs = transformers.BloomForCausalLM(config)
+    for model in (ours, theirs):
+        assert sum(parameter.numel() for parameter in model.parameters()) == 176_247_271_424
+
+
 @pytest.mark.parametrize(
     ("spec", "args", "count"),
     [
