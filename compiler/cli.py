@@ -8,7 +8,16 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 
-from shardwright.compiler.commands import Parser, check, compile, data, export, import_, run
+from shardwright.compiler.commands import (
+    Parser,
+    check,
+    compile,
+    data,
+    export,
+    import_,
+    inspect,
+    run,
+)
 from shardwright.ir.diagnostics import UserError, nearest
 
 Command = Callable[[str, list[str]], int]
@@ -20,6 +29,7 @@ COMMANDS: dict[str, Command] = {
     "run": run.main,
     "data": data.main,
     "export": export.main,
+    "inspect": inspect.main,
     "check": check.main,
     "import": import_.main,
 }

@@ -22,6 +22,6 @@ weight with no `= parameter` is the parameter of that name in the call's module.
 """
 
 from shardwright.ir.text.parser import parse_ir
-from shardwright.ir.text.printer import format_ir, format_record, format_type
+from shardwright.ir.text.printer import format_ir, format_record, format_stage, format_type
 
-__all__ = ["format_ir", "format_record", "format_type", "parse_ir"]
+__all__ = ["format_ir", "format_record", "format_stage", "format_type", "parse_ir"]

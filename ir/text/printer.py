@@ -20,7 +20,7 @@ def format_ir(ir: Graph | Program, *, origins: bool = True) -> str:
     sections = list(_graph(ir if isinstance(ir, Graph) else ir.graph, origins))
     if isinstance(ir, Program):
         sections.append([f"micro_batches {ir.micro_batches}"])
-        sections += [_stage(index, stage) for index, stage in enumerate(ir.stages)]
+        sections += [format_stage(index, stage) for index, stage in enumerate(ir.stages)]
         if ir.evaluation:
             nested = format_ir(ir.evaluation, origins=origins).split("\n")
             sections.append(_braces("evaluation", filter(None, nested)))
@@ -161,7 +161,7 @@ def _call(call: Call) -> Lines:
     return _braces(head, bindings) if bindings else [head]
 
 
-def _stage(index: int, stage: Stage) -> Lines:
+def format_stage(index: int, stage: Stage) -> Lines:
     lines: list[str] = []
     for bucket in stage.buckets:
         options = _options(_explicit_fields(bucket, skip=("name", "parameters")))

@@ -1,6 +1,6 @@
 """When each run of an order starts, if transfers are free."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from shardwright.ir.diagnostics import VerificationError
 from shardwright.ir.graph import Phase
@@ -20,6 +20,10 @@ def dependency(run: Run, chunks: int) -> Run | None:
 
 
 def start_times(order: Order, durations: Mapping[Phase, int]) -> dict[Run, int]:
+    return start_times_by(order, lambda run: durations[run.phase])
+
+
+def start_times_by(order: Order, duration: Callable[[Run], int]) -> dict[Run, int]:
     chunks = 1 + max(run.chunk for runs in order for run in runs)
     starts: dict[Run, int] = {}
     free_at, position = [0] * len(order), [0] * len(order)
@@ -33,10 +37,8 @@ def start_times(order: Order, durations: Mapping[Phase, int]) -> dict[Run, int]:
             if needed and needed not in starts:
                 blocked.setdefault(needed, []).append(stage)
                 break
-            starts[run] = max(
-                free_at[stage], starts[needed] + durations[needed.phase] if needed else 0
-            )
-            free_at[stage] = starts[run] + durations[run.phase]
+            starts[run] = max(free_at[stage], starts[needed] + duration(needed) if needed else 0)
+            free_at[stage] = starts[run] + duration(run)
             position[stage] += 1
             ready += blocked.pop(run, [])
     if blocked:

@@ -1,0 +1,77 @@
+"""Why a block has each of its collectives, read from the types and the operators around it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardwright.ir.graph import Block, Op, Origin, Phase, Region, Value
+from shardwright.ir.operators import COLLECTIVES, LEAVES
+from shardwright.ir.types import COPY, PARTIAL
+
+
+@dataclass(frozen=True)
+class Reason:
+    phase: Phase
+    op: Op
+    origin: Origin
+    """Of the operator that makes the collective necessary."""
+    text: str
+
+
+def gradients_in(block: Block) -> set[Value]:
+    """What follows from the backward's inputs. The rest of a later phase repeats the forward."""
+    found = set(block.phases.get("backward", Region()).inputs)
+    for op in block.ops():
+        if not found.isdisjoint(op.operands):
+            found.update(op.results)
+    return found
+
+
+def explain(block: Block) -> Iterator[Reason]:
+    gradients = gradients_in(block)
+    whole = Region(ops=tuple(block.ops()))
+    producers, users = whole.producers(), whole.users()
+    for phase, region in block.phases.items():
+        for op in (op for op in region.ops if op.kind in COLLECTIVES):
+            if op.result in gradients:
+                yield Reason(phase, op, op.origin, _OF_GRADIENT[op.kind])
+                continue
+            if op.kind == "all_gather":
+                origin, text = op.origin, _why_gathered(op, users[op.result])
+            else:
+                maker = _maker_of_partial(op, producers)
+                origin, text = maker.origin, _why_summed(op, maker)
+            yield Reason(phase, op, origin, text if phase == "forward" else f"recomputed: {text}")
+
+
+_OF_GRADIENT = {
+    "all_reduce": "every rank used the whole input, so each has a partial gradient of it",
+    "reduce_scatter": "the input was gathered, so each rank has a partial gradient of it",
+    "all_gather": "the forward scattered a value, and its whole gradient is needed",
+}
+
+
+def _why_gathered(op: Op, users: list[Op]) -> str:
+    if op.result.type.placement(op.args[1]) is COPY:
+        return "an operator with split weights needs its whole input"
+    if not users:
+        return "the block hands on a whole value"
+    if any(user.kind.startswith("merge_cross_entropy") for user in users):
+        return "the loss needs each token's statistics from all parts of the vocabulary"
+    return f"`{users[0].kind}` cannot take its input as it is split"
+
+
+def _why_summed(op: Op, maker: Op) -> str:
+    text = f"`{maker.kind}` sums over a split dimension, which leaves a partial sum"
+    if maker.kind == "lookup":
+        text = "each rank looks up only its part of the vocabulary"
+    return text if op.kind == "all_reduce" else f"{text}; a rank keeps one slice of the total"
+
+
+def _maker_of_partial(op: Op, producers: dict[Value, Op]) -> Op:
+    axis = op.args[1]
+    while True:
+        terms = (v for v in op.operands if v.type.placement(axis) is PARTIAL and v in producers)
+        earlier = next((producers[v] for v in terms if producers[v].kind not in LEAVES), None)
+        if earlier is None:
+            return op
+        op = earlier
