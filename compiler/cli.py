@@ -12,10 +12,12 @@ from shardwright.compiler.commands import (
     Parser,
     check,
     compile,
+    cost,
     data,
     export,
     import_,
     inspect,
+    measure,
     run,
 )
 from shardwright.ir.diagnostics import UserError, nearest
@@ -32,6 +34,8 @@ COMMANDS: dict[str, Command] = {
     "inspect": inspect.main,
     "check": check.main,
     "import": import_.main,
+    "cost": cost.main,
+    "measure": measure.main,
 }
 
 

@@ -9,6 +9,7 @@ from shardwright.compiler.config import Config
 from shardwright.compiler.lowering import Lowered
 from shardwright.compiler.machine import device_memory
 from shardwright.compiler.plan_text import describe_moment, timeline_path
+from shardwright.compiler.prediction import describe_prediction
 from shardwright.compiler.strategy import parallel_settings
 from shardwright.ir.extents import extent
 from shardwright.ir.program import Program
@@ -21,16 +22,18 @@ VERSION = 1
 def describe_program(lowered: Lowered, config: Config) -> dict[str, Any]:
     program, capacity = lowered.program, device_memory(config.cluster)
     parameters = (p for p in program.graph.parameters.values() if p.role != "buffer")
+    flops = _model_flops(lowered, config)
     return {
         "version": VERSION,
         "world_size": program.graph.mesh.world_size,
         "parameters": sum(math.prod(parameter.type.global_shape) for parameter in parameters),
         "parallel": asdict(config.parallel) | parallel_settings(lowered.strategy),
         "micro_batches": program.micro_batches,
-        "model_flops": _model_flops(lowered, config),
+        "model_flops": flops,
         "device": lowered.strategy.device,
         "device_memory": capacity,
         "fits": capacity is None or demand(lowered, config) <= capacity,
+        "predicted": describe_prediction(program, lowered.strategy, config, flops),
         "stages": [_describe_stage(program, *each) for each in enumerate(lowered.memory)],
     }
 

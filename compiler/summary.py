@@ -22,6 +22,7 @@ from shardwright.compiler.config.sizes import format_size
 from shardwright.compiler.driver import CompiledProgram
 from shardwright.compiler.dsl.patterns import ModuleTree
 from shardwright.compiler.manifest import demand
+from shardwright.compiler.outlay import Outlay, describe_step
 from shardwright.compiler.plan_text import describe_usage
 from shardwright.ir import operators
 from shardwright.ir.extents import offloaded
@@ -89,6 +90,9 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     if others := _other_splits(compiled.lowered.history["tensor"], strategy.splits):
         yield "also split", ", ".join(others)
     yield from _memory_rows(compiled, tree)
+    yield "predicted", describe_step(manifest["predicted"])
+    if run := manifest["predicted"]["run"]:
+        yield "  all steps", str(Outlay(**run))
     yield "data", compiled.data.description
     yield "cluster", f"{Job.of(compiled.model.name, strategy)}: {BATCH_SCRIPT} or {TRAIN_JOB}"
 

@@ -3,7 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from shardwright.compiler.config.schema.values import Count, Natural, Range, Size
+from shardwright.compiler.config.schema.values import (
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Range,
+    Size,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,3 +71,35 @@ class ClusterConfig:
     """The memory of one device, such as 80GiB. None is this machine's, if it has such a device."""
     devices_per_node: Count = 8
     """The most ranks on a node. Left out, a node is taken to hold at least one tensor group."""
+    peak_tflops: Positive | None = None
+    """The datasheet's figure for one device, of which utilisation is a share."""
+    fp32_tflops: Positive | None = None
+    """The rate of a matmul's arithmetic on one device. A speed that is None is unknown."""
+    bf16_tflops: Positive | None = None
+    """The same in bf16."""
+    fp16_tflops: Positive | None = None
+    """The same in fp16."""
+    multiprocessors: Count | None = None
+    """Of a GPU, whose matmuls run in whole waves of tiles. None leaves that out."""
+    memory_gb_s: Positive | None = None
+    """The rate at which operators read and write a device's memory."""
+    operator_us: NonNegative = 0.0
+    """The microseconds that an operator takes whatever its size."""
+    intra_node_gb_s: Positive | None = None
+    """What one device sends to others in its node."""
+    intra_node_us: NonNegative = 0.0
+    """The latency of one hop there."""
+    inter_node_gb_s: Positive | None = None
+    """What one node sends to others, for all its devices together."""
+    inter_node_ring_gb_s: Positive | None = None
+    """The same in a collective, which many nodes run at once. None is `inter_node_gb_s`."""
+    inter_node_us: NonNegative = 0.0
+    """The latency of one hop there."""
+    host_link_gb_s: Positive | None = None
+    """Between one device and its host, each way."""
+    host_memory_gb_s: Positive | None = None
+    """The rate at which a node's CPUs pass over an offloaded optimizer's state."""
+    disk_gb_s: Positive | None = None
+    """Of a node's offload folder."""
+    price: NonNegative | None = None
+    """Of one device for one hour."""

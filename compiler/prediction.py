@@ -1,0 +1,52 @@
+"""The cost model's figures for a compiled program, as the manifest holds them."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+from shardwright.backends.launch.job import ranks_per_node
+from shardwright.compiler.config import Config
+from shardwright.compiler.config.schema import ClusterConfig
+from shardwright.compiler.outlay import Outlay
+from shardwright.ir.program import Program
+from shardwright.ir.strategy import Strategy
+from shardwright.passes.timing import Hardware, Prediction, predict
+
+
+def predict_step(program: Program, strategy: Strategy, cluster: ClusterConfig) -> Prediction:
+    return predict(
+        program,
+        Hardware(**{each.name: getattr(cluster, each.name) for each in fields(Hardware)}),
+        device=strategy.device,
+        ranks_per_node=ranks_per_node(strategy.mesh, strategy.devices_per_node),
+        moments=strategy.moments,
+    )
+
+
+def describe_prediction(
+    program: Program, strategy: Strategy, config: Config, model_flops: int
+) -> dict[str, Any]:
+    """A figure is None where it would rest on a speed or a price that nobody has given."""
+    cluster, train, mesh = config.cluster, config.train, strategy.mesh
+    prediction = predict_step(program, strategy, cluster)
+    described = {
+        "step_seconds": None,
+        "bubble": round(prediction.bubble, 6),
+        **dict.fromkeys(["exposed_communication_seconds", "tokens_per_second"]),
+        **dict.fromkeys(["tflops_per_device", "utilisation", "run"]),
+        "price": cluster.price,
+        "unknown": [f"cluster.{key}" for key in prediction.unknown],
+    }
+    if prediction.unknown:
+        return described
+    seconds = prediction.step_seconds
+    tokens = program.micro_batches * train.micro_batch * mesh.size("dp") * train.seq_len
+    tflops = model_flops / 1e12 / seconds / mesh.world_size
+    run = Outlay.of(train.steps * tokens, tokens / seconds, mesh.world_size, cluster.price)
+    return described | {
+        "step_seconds": seconds,
+        "exposed_communication_seconds": prediction.exposed_seconds,
+        "tokens_per_second": tokens / seconds,
+        "tflops_per_device": tflops,
+        "utilisation": tflops / cluster.peak_tflops if cluster.peak_tflops else None,
+        "run": None if train.epochs else asdict(run),
+    }

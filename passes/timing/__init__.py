@@ -1,0 +1,54 @@
+"""The cost model: a Program's step, simulated on a described cluster."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from shardwright.ir.program import Program
+from shardwright.ir.strategy import DeviceKind
+from shardwright.passes.timing.hardware import Hardware, Rates
+from shardwright.passes.timing.network import Network
+from shardwright.passes.timing.simulation import Span, StageTime, simulate
+from shardwright.passes.timing.tasks import Pricing, Task
+
+__all__ = ["Hardware", "Prediction", "Span", "StageTime", "predict"]
+
+_MATMULS_ALONE = Hardware(fp32_tflops=1, bf16_tflops=1, fp16_tflops=1)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    stages: list[StageTime]
+    unknown: tuple[str, ...] = ()
+    """Speeds that the program needs and the hardware lacks. If there are any, the times count
+    matmuls alone, and only their proportions mean anything."""
+
+    @property
+    def step_seconds(self) -> float:
+        return max(stage.end for stage in self.stages)
+
+    @property
+    def exposed_seconds(self) -> float:
+        """The communication that compute does not hide, on the average stage."""
+        return fmean(stage.exposed for stage in self.stages)
+
+    @property
+    def bubble(self) -> float:
+        """The share of the step in which the average stage waits for the others."""
+        busy = fmean(stage.compute for stage in self.stages) + self.exposed_seconds
+        return max(0.0, 1 - busy / self.step_seconds) if busy else 0.0
+
+
+def predict(
+    program: Program, hardware: Hardware, *, device: DeviceKind, ranks_per_node: int, moments: int
+) -> Prediction:
+    """`moments` is the number of tensors that the optimizer keeps for each parameter."""
+
+    def tasks_at(rates: Rates) -> list[list[list[Task]]]:
+        network = Network(rates, program.graph.mesh, ranks_per_node)
+        pricing = Pricing(program, network, device, moments)
+        return [pricing.of_stage(index) for index in range(len(program.stages))]
+
+    tasks = tasks_at(rates := Rates(hardware))
+    if rates.unknown:
+        tasks = tasks_at(Rates(_MATMULS_ALONE))
+    return Prediction(simulate(program, tasks), tuple(sorted(rates.unknown)))

@@ -1,0 +1,50 @@
+"""The speeds of a cluster, under the names and in the units of its config keys."""
+
+from dataclasses import dataclass
+
+import torch
+
+_MATMUL_KEYS = {torch.bfloat16: "bf16_tflops", torch.float16: "fp16_tflops"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """What is sustained, not the datasheet's peaks. None is a speed that nobody has given."""
+
+    fp32_tflops: float | None = None
+    bf16_tflops: float | None = None
+    fp16_tflops: float | None = None
+    multiprocessors: int | None = None
+    memory_gb_s: float | None = None
+    operator_us: float = 0.0
+    intra_node_gb_s: float | None = None
+    intra_node_us: float = 0.0
+    inter_node_gb_s: float | None = None
+    inter_node_ring_gb_s: float | None = None
+    inter_node_us: float = 0.0
+    host_link_gb_s: float | None = None
+    host_memory_gb_s: float | None = None
+    disk_gb_s: float | None = None
+
+
+class Rates:
+    """Turns amounts into seconds. An unknown speed takes no time, and is noted in `unknown`."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.unknown: set[str] = set()
+
+    def computing(self, flops: float, dtype: torch.dtype) -> float:
+        return self._seconds(flops / 1e12, _MATMUL_KEYS.get(dtype, "fp32_tflops"))
+
+    def moving(self, nbytes: float, medium: str) -> float:
+        return self._seconds(nbytes / 1e9, f"{medium}_gb_s")
+
+    def latency(self, of: str) -> float:
+        return float(getattr(self.hardware, f"{of}_us")) / 1e6
+
+    def _seconds(self, amount: float, key: str) -> float:
+        speed: float | None = getattr(self.hardware, key)
+        if speed is None and amount:
+            self.unknown.add(key)
+        return amount / speed if speed else 0.0

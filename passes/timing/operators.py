@@ -1,0 +1,115 @@
+"""The time of a block's phase: a launch, the arithmetic and the memory traffic of each operator."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardwright.ir import operators
+from shardwright.ir.chunks import loop_in
+from shardwright.ir.graph import Op, Region
+from shardwright.passes.costs import matmul_flops
+from shardwright.passes.timing.hardware import Rates
+from shardwright.passes.timing.network import Network
+
+_TILE = 128
+"""A GPU's multiprocessor computes a square of a product at a time."""
+_GRADIENT_TRAFFIC = 8
+"""Adding to an fp32 gradient reads it and writes it."""
+
+
+class Work(NamedTuple):
+    compute: float = 0.0
+    communication: float = 0.0
+    """Collectives inside a block are awaited at once, so nothing hides them."""
+
+
+class _Product(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    inner: int
+
+
+def _linear(op: Op) -> _Product:
+    *rows, columns = op.result.shape
+    return _Product(1, math.prod(rows), columns, op.args[0].shape[-1])
+
+
+def _matmul(op: Op) -> _Product:
+    left, right = op.operands[-2:]
+    if right.ndim == 1:
+        return _Product(1, op.result.type.numel, 1, left.shape[-1])
+    rows = math.prod(left.shape[:-1] if right.ndim == 2 else left.shape[-2:-1])
+    batch = op.result.type.numel // max(1, rows * right.shape[-1])
+    return _Product(batch, rows, right.shape[-1], left.shape[-1])
+
+
+def _outer(op: Op) -> _Product:
+    a, b = op.operands
+    return _Product(1, a.shape[-1], b.shape[-1], math.prod(a.shape[:-1]))
+
+
+_PRODUCTS: dict[str, Callable[[Op], _Product]] = {
+    "linear": _linear,
+    **dict.fromkeys(["matmul", "mm", "bmm", "addmm", "baddbmm"], _matmul),
+    **dict.fromkeys(["outer_sum", "accumulate_outer"], _outer),
+}
+
+
+def _flops(op: Op, multiprocessors: int | None) -> float:
+    """With the idle part of the last tiles and of the last wave, which slows small products."""
+    if op.kind == "attention_backward":  # five products for the forward's two
+        q, k = op.args[1:3]
+        return float((5 if op.kwargs["causal"] else 10) * q.type.numel * k.shape[2])
+    if op.kind not in _PRODUCTS:
+        return matmul_flops(op)
+    batch, rows, columns, inner = _PRODUCTS[op.kind](op)
+    if multiprocessors is None:
+        return 2 * batch * rows * columns * inner
+    tiles = batch * math.ceil(rows / _TILE) * math.ceil(columns / _TILE)
+    return 2 * math.ceil(tiles / multiprocessors) * multiprocessors * _TILE**2 * inner
+
+
+def _traffic(op: Op) -> int:
+    """The bytes that an operator reads and writes."""
+    read, written = (sum(x.type.nbytes for x in side) for side in (op.operands, op.results))
+    if op.kind == "lookup":
+        return 2 * written
+    if op.kind == "accumulate_outer":
+        product = _outer(op)
+        return read + _GRADIENT_TRAFFIC * product.rows * product.columns
+    if op.kind in operators.ACCUMULATES:
+        return read + _GRADIENT_TRAFFIC * op.operands[0].type.numel
+    if op.kind in operators.CHUNK_TOTALS:
+        return 2 * read
+    return read + written
+
+
+def _is_view(op: Op) -> bool:
+    return operators.may_alias(op) and not (op.kind == "to" and op.args[0].dtype != op.result.dtype)
+
+
+def _kernel_seconds(op: Op, rates: Rates) -> float:
+    seconds = rates.latency("operator") + rates.moving(_traffic(op), "memory")
+    if flops := _flops(op, rates.hardware.multiprocessors):
+        seconds += rates.computing(flops, op.operands[0].dtype)
+    return seconds
+
+
+def _operator_work(op: Op, network: Network) -> Work:
+    if op.regions:
+        return region_work(op.regions[0], network)
+    if op.kind in operators.COLLECTIVES:
+        whole = max(op.args[0].type.nbytes, op.result.type.nbytes)
+        return Work(communication=network.collective(op.kind, whole, network.along(op.args[1])))
+    return Work() if _is_view(op) else Work(_kernel_seconds(op, network.rates))
+
+
+def region_work(region: Region, network: Network) -> Work:
+    loop = loop_in(region)
+    turns = dict.fromkeys(loop.ops, loop.length / loop.size) if loop else {}
+    works = [(turns.get(op, 1), _operator_work(op, network)) for op in region.ops]
+    return Work(
+        sum(times * work.compute for times, work in works),
+        sum(times * work.communication for times, work in works),
+    )

@@ -1,0 +1,209 @@
+"""What each instruction asks of a rank, in seconds. A routine is priced once, not for each run."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from shardwright.ir.extents import extent
+from shardwright.ir.footprint import footprints
+from shardwright.ir.graph import Phase, Region
+from shardwright.ir.program import (
+    Bucket,
+    BucketOp,
+    Compute,
+    FlatInstruction,
+    Instruction,
+    Message,
+    Move,
+    Program,
+    Run,
+    SavedOp,
+    Stage,
+    StartExchange,
+    SumCopies,
+    SumReplicas,
+    SumTied,
+    Update,
+    WaitExchange,
+    has_gradients,
+    message_types,
+)
+from shardwright.ir.strategy import DTYPES, DeviceKind
+from shardwright.ir.types import COPY
+from shardwright.ir.unroll import place_of, unroll
+from shardwright.passes.timing.network import Group, Network
+from shardwright.passes.timing.operators import Work, region_work
+
+_FP32 = 4
+
+
+class Start(NamedTuple):
+    """A transfer that queues on its lane and runs beside the compute."""
+
+    move: Move
+    name: Hashable
+    lane: str
+    seconds: float
+
+
+class Await(NamedTuple):
+    name: Hashable
+
+
+class Post(NamedTuple):
+    """An exchange, which begins when the peer has posted its own."""
+
+    peer: int
+    seconds: float
+
+
+class Meet(NamedTuple):
+    """Wait until all these stages have come."""
+
+    name: str
+    stages: int
+
+
+Task = Work | Start | Await | Post | Meet | WaitExchange
+
+
+class Pricing:
+    def __init__(self, program: Program, network: Network, device: DeviceKind, moments: int):
+        self._program, self._graph = program, program.graph
+        self._network, self._rates = network, network.rates
+        self._device, self._moments = device, moments
+        self._work = cache(self._block_work)
+        self._message_bytes = cache(self._cut_bytes)
+        self._calls = {call.name: call for call in self._graph.calls}
+
+    def of_stage(self, index: int) -> list[list[Task]]:
+        """The tasks of each instruction of the stage's step."""
+        stage, last = self._program.stages[index], self._program.micro_batches - 1
+        known: dict[Hashable, list[Task]] = {}
+        tasks = []
+        for item in stage.step:
+            key: Hashable = item
+            if isinstance(item, Run):
+                key = item.phase, item.chunk, item.micro_batch == 0, item.micro_batch == last
+            elif isinstance(item, StartExchange):
+                key = item.peer, max(self._bytes_of(item.sends), self._bytes_of(item.receives))
+            if key not in known:
+                known[key] = _merged(self._of_instruction(index, item))
+            tasks.append(known[key])
+        return tasks
+
+    def _of_instruction(self, index: int, item: Instruction) -> Iterator[Task]:
+        stage = self._program.stages[index]
+        runs = (item.phase, item.chunk) if isinstance(item, Run) else None
+        routines = tuple(r for r in stage.routines if (r.phase, r.chunk) == runs)
+        for flat in unroll(self._program, replace(stage, routines=routines, step=(item,))):
+            yield from self._of_flat(index, flat)
+
+    def _of_flat(self, index: int, item: FlatInstruction) -> Iterator[Task]:
+        stage, network = self._program.stages[index], self._network
+        match item:
+            case Compute(phase, int(call)):
+                yield self._work(self._graph.calls[call].block, phase)
+            case BucketOp() | SavedOp():
+                yield from self._of_move(stage, item)
+            case StartExchange(peer, sends, receives):
+                nbytes = max(self._bytes_of(sends), self._bytes_of(receives))
+                yield Post(peer, network.between((index, peer), nbytes))
+            case WaitExchange():
+                yield item
+            case SumTied(bucket, stages):
+                nbytes = _FP32 * extent(self._graph, stage.bucket(bucket)).slice
+                yield Meet(f"sum {bucket}", len(stages))
+                yield Work(0.0, network.between(stages, 2 * nbytes * (1 - 1 / len(stages))))
+            case SumReplicas():
+                yield Work(0.0, sum(map(self._sum_replicas, self._trained(stage))))
+            case SumCopies(axis):
+                nbytes = _FP32 * self._copied(stage, axis)
+                yield Work(0.0, network.collective("all_reduce", nbytes, network.along(axis)))
+            case Update():
+                world = Group(self._graph.mesh.world_size, 1)
+                yield Meet("update", len(self._program.stages))
+                yield Work(0.0, network.collective("all_reduce", _FP32, world))
+                yield from map(self._update, self._trained(stage))
+
+    def _of_move(self, stage: Stage, move: Move) -> Iterator[Task]:
+        verb, _, what = move.action.partition("_")
+        name = what, place_of(move)
+        if verb == "wait":
+            yield Await(name)
+        elif verb == "start":
+            lane, seconds = self._transfer(stage, move, what)
+            # On the CPU, a transfer takes the cores that would compute.
+            yield Start(move, name, lane, seconds) if self._device == "cuda" else Work(0.0, seconds)
+        elif move.action == "take_grads":
+            whole = extent(self._graph, stage.bucket(str(place_of(move)))).whole
+            yield Work(self._rates.moving(_FP32 * whole, "memory"))
+
+    def _transfer(self, stage: Stage, move: Move, what: str) -> tuple[str, float]:
+        network = self._network
+        if isinstance(move, SavedOp):
+            block = self._graph.block_of(self._calls[str(move.call)])
+            nbytes = sum(each.nbytes for each in footprints(block, self._device)["forward"].saved)
+            return "out" if what == "offload" else "in", network.to_tier(move.tier, nbytes)
+        bucket = stage.bucket(str(move.bucket))
+        size, dp = extent(self._graph, bucket), network.along("dp")
+        if what == "load":
+            return "in", network.to_tier(bucket.params, size.slice * size.dtype.itemsize)
+        if what == "unload":
+            return "out", network.to_tier(bucket.optimizer, size.slice * _FP32)
+        dtype = size.dtype if what == "all_gather" else DTYPES[bucket.reduce]
+        group = replace(dp, size=size.owners) if bucket.zero else dp
+        return "dp", network.collective(what, size.whole * dtype.itemsize, group)
+
+    def _sum_replicas(self, bucket: Bucket) -> float:
+        size, dp = extent(self._graph, bucket), self._network.along("dp")
+        replicas = Group(dp.size // size.owners if bucket.zero else 1, dp.stride * size.owners)
+        return self._network.collective("all_reduce", _FP32 * size.slice, replicas)
+
+    def _copied(self, stage: Stage, axis: str) -> int:
+        return sum(
+            parameter.type.numel // extent(self._graph, bucket).owners
+            for bucket in stage.buckets
+            for parameter in map(self._graph.parameters.__getitem__, bucket.parameters)
+            if parameter.role == "trainable" and parameter.type.placement(axis) is COPY
+        )
+
+    def _update(self, bucket: Bucket) -> Work:
+        size, network = extent(self._graph, bucket), self._network
+        weights = size.slice * size.dtype.itemsize
+        # The gradient is read for its norm and for the step; the rest is read and written.
+        state = size.slice * _FP32 * (2 + 2 * (1 + self._moments))
+        narrowing = weights + size.slice * _FP32 if size.dtype.itemsize < _FP32 else 0
+        stored = network.to_tier(bucket.params, weights) if bucket.params != "none" else 0.0
+        if bucket.optimizer == "none":
+            cleared = _FP32 * (size.slice if bucket.transient_grads else size.whole)
+            return Work(self._rates.moving(state + narrowing + cleared, "memory"), stored)
+        stepping = self._rates.moving((state + narrowing) * network.ranks_per_node, "host_memory")
+        paging = network.on_disk(state) if bucket.optimizer == "nvme" else 0.0
+        return Work(stepping, paging + (stored or network.to_tier("cpu", weights)))
+
+    def _trained(self, stage: Stage) -> list[Bucket]:
+        return [bucket for bucket in stage.buckets if has_gradients(self._graph, bucket)]
+
+    def _block_work(self, block: str, phase: Phase) -> Work:
+        return region_work(self._graph.blocks[block].phases.get(phase, Region()), self._network)
+
+    def _bytes_of(self, messages: tuple[Message, ...]) -> int:
+        return sum([self._message_bytes(message.phase, message.cut) for message in messages])
+
+    def _cut_bytes(self, phase: Phase, cut: int) -> int:
+        return sum(each.nbytes for each in message_types(self._graph, phase, cut))
+
+
+def _merged(tasks: Iterable[Task]) -> list[Task]:
+    """Work with nothing between is one task, so that a run's cost does not grow with its layers."""
+    merged: list[Task] = []
+    for task in tasks:
+        if isinstance(task, Work) and merged and isinstance(before := merged[-1], Work):
+            merged[-1] = Work(
+                before.compute + task.compute, before.communication + task.communication
+            )
+        else:
+            merged.append(task)
+    return merged
