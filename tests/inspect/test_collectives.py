@@ -9,10 +9,11 @@ import torch.distributed as dist
 
 from shardwright.backends.runtime.monitor.wrapping import wrapped
 from shardwright.compiler.inspect import ProgramFolder, Selection, list_collectives
+from tests.support.oracle import VOCAB
 from tests.support.ranks import run_program
 
 LAYOUTS = [
-    ("gpt2", "dp=2 tp=2 pp=2 sequence=true zero=3 recompute=full precision=bf16 loss_chunk=5"),
+    ("gpt2", "dp=2 tp=2 pp=2 sequence=true zero=3 recompute=full precision=bf16"),
     ("PartlyFrozen", "dp=4 zero=2 zero_group=2 optimizer=cpu debug.detect_nan=true"),
     ("LongSkips", "dp=2 pp=2 schedule=zbv precision=bf16 train.reduce_precision=bf16"),
 ]
@@ -68,9 +69,7 @@ def group_of(row, rank, mesh):
     return tuple(sorted(rank + (place - own) * stride for place in places[: row.ranks]))
 
 
-@pytest.mark.parametrize("name, layout", LAYOUTS)
-def test_the_list_is_what_every_rank_communicates(family, net, out, name, layout):
-    (family if name.islower() else net)(name).compile(out, layout, "train.steps=1")
+def assert_listed(out):
     program = ProgramFolder(out).program
     mesh = program.graph.mesh
     recorded = run_program(out, around=record, strict=False)
@@ -90,6 +89,22 @@ def test_the_list_is_what_every_rank_communicates(family, net, out, name, layout
             uneven[row] = max(uneven.get(row, 0), nbytes if calls - listed else 0)
         assert not extra
     assert all(row.nbytes == most for row, most in uneven.items())
+
+
+@pytest.mark.parametrize("name, layout", LAYOUTS)
+def test_the_list_is_what_every_rank_communicates(family, net, out, name, layout):
+    (family if name.islower() else net)(name).compile(out, layout, "train.steps=1")
+    assert_listed(out)
+
+
+def test_a_chunked_loss_communicates_once_for_each_chunk(net, out):
+    settings = "tp=2 loss_chunk=5 train.steps=1"
+    program = net("Stack").compile(out, settings, strategy="split head by row over tp").lowered.program
+    rows = list_collectives(program, Selection(module="head"))
+    chunks = [(row.nbytes, row.count) for row in rows if row.phase == "forward"]
+    position = 2 * VOCAB * 4  # 12 of them are chunks of 5, 5 and 2, in 4 micro-batches
+    assert chunks == [(5 * position, 8), (2 * position, 4)]
+    assert_listed(out)
 
 
 def test_each_collective_of_a_layer_names_its_module_and_cause(net, out):
