@@ -1,22 +1,27 @@
-"""A step's runs in time, and the same in the Trace Event Format that Perfetto opens."""
+"""What the stages do in a step, and the same in the Trace Event Format that Perfetto opens."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from shardwright.ir.program import Run
+from shardwright.ir.program import Instruction, Move, Run
+from shardwright.ir.text import format_record
 
 _LETTERS = {"forward": "F", "backward": "B", "weight_grad": "W"}
+
+Track = dict[str, int]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Span:
     stage: int
-    run: Run
+    instruction: Instruction | Move
     start: float
     end: float
     """In seconds from the start of the step."""
-    calls: str
+    lane: str = ""
+    """For a transfer that runs beside the stage's instructions."""
+    calls: str = ""
     after: Run | None = None
     """The run whose result it takes."""
 
@@ -29,42 +34,43 @@ class Timeline:
 
 
 def perfetto_trace(timeline: Timeline, stages: Collection[int] | None = None) -> dict[str, Any]:
-    """A track for each stage, with an arrow wherever one takes another's result."""
-    spans = {span.run: span for span in timeline.spans if stages is None or span.stage in stages}
+    """A track for each stage and lane, with an arrow wherever a stage takes another's result."""
+    spans = [span for span in timeline.spans if stages is None or span.stage in stages]
     events = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": timeline.basis}}]
-    for stage in sorted({span.stage for span in spans.values()}):
-        track = {"ph": "M", **_track(stage)}
-        events.append({**track, "name": "thread_name", "args": {"name": f"stage {stage}"}})
-        events.append({**track, "name": "thread_sort_index", "args": {"sort_index": stage}})
-    for number, span in enumerate(spans.values()):
-        events.append(_slice(span))
-        if span.after in spans and spans[span.after].stage != span.stage:
-            events += _arrow(number, spans[span.after], span)
+    tracks: dict[tuple[int, str], Track] = {}
+    # Perfetto takes thread 0 for the idle task.
+    for number, (stage, lane) in enumerate(sorted({(s.stage, s.lane) for s in spans}), start=1):
+        tracks[stage, lane] = track = {"pid": 1, "tid": number}
+        name = f"stage {stage}: {lane}" if lane else f"stage {stage}"
+        for what, args in (("name", {"name": name}), ("sort_index", {"sort_index": number})):
+            events.append({"ph": "M", **track, "name": f"thread_{what}", "args": args})
+    runs = {span.instruction: span for span in spans if isinstance(span.instruction, Run)}
+    for number, span in enumerate(spans):
+        events.append(_slice(span) | tracks[span.stage, span.lane])
+        if span.after in runs and runs[span.after].stage != span.stage:
+            events += _arrow(number, runs[span.after], span, tracks)
     return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"basis": timeline.basis}}
 
 
 def _slice(span: Span) -> dict[str, Any]:
-    run, start = span.run, _microseconds(span.start)
-    return {
-        "ph": "X",
-        **_track(span.stage),
-        "name": f"{_LETTERS[run.phase]} {run.micro_batch}",
-        "cat": run.phase,
-        "ts": start,
-        "dur": _microseconds(span.end) - start,
-        "args": {"micro_batch": run.micro_batch, "chunk": run.chunk, "calls": span.calls},
-    }
+    item, start = span.instruction, _microseconds(span.start)
+    event = {"ph": "X", "ts": start, "dur": _microseconds(span.end) - start}
+    if isinstance(item, Run):
+        name = f"{_LETTERS[item.phase]} {item.micro_batch}"
+        args = {"micro_batch": item.micro_batch, "chunk": item.chunk, "calls": span.calls}
+        return event | {"name": name, "cat": item.phase, "args": args}
+    text = format_record(item)
+    name = text.partition("(")[0].removeprefix("start_" if span.lane else "")
+    return event | {"name": name, "cat": span.lane or "step", "args": {"instruction": text}}
 
 
-def _arrow(number: int, source: Span, target: Span) -> Iterator[dict[str, Any]]:
+def _arrow(
+    number: int, source: Span, target: Span, tracks: dict[tuple[int, str], Track]
+) -> Iterator[dict[str, Any]]:
     """Each end binds to the slice that encloses it."""
     for end, span in (({"ph": "s"}, source), ({"ph": "f", "bp": "e"}, target)):
-        middle = _microseconds((span.start + span.end) / 2)
-        yield {**end, **_track(span.stage), "name": "send", "cat": "pp", "id": number, "ts": middle}
-
-
-def _track(stage: int) -> dict[str, int]:
-    return {"pid": 1, "tid": stage + 1}  # Perfetto takes thread 0 for the idle task.
+        track, middle = tracks[span.stage, span.lane], _microseconds((span.start + span.end) / 2)
+        yield {**end, **track, "name": "send", "cat": "pp", "id": number, "ts": middle}
 
 
 def _microseconds(seconds: float) -> int:

@@ -3,7 +3,7 @@
 from shardwright.compiler.inspect.collectives import Collective, list_collectives
 from shardwright.compiler.inspect.folder import ProgramFolder
 from shardwright.compiler.inspect.parameters import Placed, list_parameters
-from shardwright.compiler.inspect.schedule import relative_timeline
+from shardwright.compiler.inspect.schedule import timeline_of
 from shardwright.compiler.inspect.selection import Selection
 
 __all__ = [
@@ -13,5 +13,5 @@ __all__ = [
     "Selection",
     "list_collectives",
     "list_parameters",
-    "relative_timeline",
+    "timeline_of",
 ]

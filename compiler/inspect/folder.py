@@ -71,6 +71,15 @@ class ProgramFolder:
         return manifest
 
     @cached_property
+    def predicted(self) -> dict[str, Any] | None:
+        """The cost model's figures. An older program has none."""
+        if "predicted" not in self.manifest:
+            return None
+        with self.reading(self.out / "manifest.json"):
+            predicted = self.manifest["predicted"]
+            return {**predicted, "step_seconds": predicted["step_seconds"]}
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
         with self.reading(path := self.out / "settings.json"):
             return dict(json.loads(path.read_bytes()))

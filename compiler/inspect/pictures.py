@@ -5,7 +5,7 @@ import json
 from shardwright.backends.pictures import graph_dot, perfetto_trace
 from shardwright.compiler.inspect.folder import ProgramFolder
 from shardwright.compiler.inspect.names import abbreviate
-from shardwright.compiler.inspect.schedule import relative_timeline
+from shardwright.compiler.inspect.schedule import timeline_of
 from shardwright.compiler.inspect.selection import Selection, excerpt
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.graph import Phase
@@ -28,7 +28,6 @@ def dot(folder: ProgramFolder, after: str, phase: Phase, selection: Selection) -
 
 def trace(folder: ProgramFolder, selection: Selection) -> tuple[str, str]:
     """The JSON, and what its times are."""
-    folder.load_operators()
-    timeline = relative_timeline(folder.program)
+    timeline = timeline_of(folder)
     events = perfetto_trace(timeline, selection.stages(folder.program))
     return json.dumps(events, separators=(",", ":")) + "\n", timeline.basis

@@ -11,6 +11,7 @@ from shardwright.compiler.inspect.folder import ProgramFolder
 from shardwright.compiler.inspect.names import abbreviate, ranges
 from shardwright.compiler.inspect.parameters import Placed, list_parameters
 from shardwright.compiler.inspect.selection import Selection, format_excerpt
+from shardwright.compiler.outlay import describe_step
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.program import Program
 from shardwright.ir.text.vocabulary import DTYPE_NAMES
@@ -47,6 +48,8 @@ def plan(folder: ProgramFolder, selection: Selection) -> str:
         rows += [(f"stage {index}", calls), ("  memory", memory[index])]
         if traffic := _traffic(row for row in collectives if row.stage == index):
             rows.append(("  traffic", f"{traffic}, on a rank in a step"))
+    with folder.reading(folder.out / "manifest.json"):
+        rows += [("predicted", describe_step(folder.predicted))] if folder.predicted else []
     rows.append(("passes", ", ".join(folder.passes)))
     return _table(rows)
 

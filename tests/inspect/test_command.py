@@ -118,6 +118,18 @@ def test_the_trace_has_each_run_after_the_one_it_needs(inspect):
     assert sum(event["ph"] == "s" for event in events) == 4
 
 
+def test_on_a_known_cluster_the_trace_ends_at_the_predicted_time(inspect, out):
+    compiled = compile_program("demo", ["cluster=selene", "parallel.zero=3", f"out={out}"])
+    assert "time predicted" in inspect("--trace step.json", out=out)
+    events = json.loads(Path("step.json").read_text())["traceEvents"]
+    slices = [event for event in events if event["ph"] == "X"]
+    seconds = compiled.manifest["predicted"]["step_seconds"]
+    assert max(event["ts"] + event["dur"] for event in slices) == round(seconds * 1e6)
+    assert {"F 0", "all_gather", "exchange", "update"} < {event["name"] for event in slices}
+    for a, b in pairwise(slices):
+        assert a["tid"] != b["tid"] or a["ts"] + a["dur"] <= b["ts"]
+
+
 @pytest.mark.parametrize(
     "flags, words",
     [
