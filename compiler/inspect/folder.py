@@ -1,8 +1,10 @@
 """A compiled program's folder, read as far as it is asked about."""
 
+import gc
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,13 @@ from typing import Any
 from shardwright.compiler.imports import load_imports
 from shardwright.compiler.launch import world_size
 from shardwright.compiler.manifest import VERSION
-from shardwright.ir.diagnostics import Location, UserError, nearest
+from shardwright.ir.diagnostics import Location, UserError, VerificationError, nearest
 from shardwright.ir.graph import Graph
 from shardwright.ir.program import Program
 from shardwright.ir.text import parse_ir
+from shardwright.ir.verify.program import verify_program
+
+_DAMAGE = OSError, ValueError, LookupError, TypeError, AttributeError, VerificationError
 
 
 class ProgramFolder:
@@ -47,18 +52,29 @@ class ProgramFolder:
     def ir_after(self, name: str) -> Graph | Program:
         if name == self.passes[-1]:
             return self.program
-        return parse_ir(self.text_after(name), str(self._dumps[name]))
+        return self._parse(name)
 
     @cached_property
     def program(self) -> Program:
         """The IR from which the code was emitted."""
         name, dump = list(self._dumps.items())[-1]
-        ir = parse_ir(self.text_after(name), str(dump))
+        ir = self._parse(name)
         with self.reading(dump):
             is_whole = isinstance(ir, Program) and len(ir.stages) == ir.graph.mesh.size("pp")
             if not (isinstance(ir, Program) and is_whole and "overlap" in self._dumps):
                 raise ValueError("it is not the whole IR of the last pass")
+            verify_program(replace(ir, evaluation=None))  # That would need the user's operators.
         return ir
+
+    def _parse(self, name: str) -> Graph | Program:
+        """A long schedule is millions of objects and no garbage; collecting doubles the time."""
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return parse_ir(self.text_after(name), str(self._dumps[name]))
+        finally:
+            if was_collecting:
+                gc.enable()
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -95,7 +111,7 @@ class ProgramFolder:
         """Blames a file for what goes wrong in reading it, or in taking values from it."""
         try:
             yield
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except _DAMAGE as error:
             raise UserError(
                 "cannot read the description of the program",
                 at=Location(str(path)),

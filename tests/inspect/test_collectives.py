@@ -99,7 +99,9 @@ def test_the_list_is_what_every_rank_communicates(family, net, out, name, layout
 
 def test_a_chunked_loss_communicates_once_for_each_chunk(net, out):
     settings = "tp=2 loss_chunk=5 train.steps=1"
-    program = net("Stack").compile(out, settings, strategy="split head by row over tp").lowered.program
+    program = (
+        net("Stack").compile(out, settings, strategy="split head by row over tp").lowered.program
+    )
     rows = list_collectives(program, Selection(module="head"))
     chunks = [(row.nbytes, row.count) for row in rows if row.phase == "forward"]
     position = 2 * VOCAB * 4  # 12 of them are chunks of 5, 5 and 2, in 4 micro-batches

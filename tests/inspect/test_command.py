@@ -162,6 +162,12 @@ def test_a_file_that_is_cut_short_is_named(inspect, program, out, name):
     assert path.name in inspect(status=2, out=out)
 
 
+def test_ir_that_parses_but_names_no_bucket_is_refused(inspect, program, out):
+    path = next(shutil.copytree(program, out).glob("ir/*-overlap.ir"))
+    path.write_text(path.read_text().replace("sum_tied(tokens.weight", "sum_tied(other"))
+    assert path.name in inspect("--collectives", status=2, out=out)
+
+
 def test_a_released_programs_folder_opens(inspect, out):
     with tarfile.open(Path(__file__).parents[1] / "released/0.1.0/program.tar.xz") as archive:
         archive.extractall(out, filter="data")
