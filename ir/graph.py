@@ -195,8 +195,15 @@ class Graph:
         return self.calls[-1].chunk + 1
 
     def calls_in(self, chunk: int) -> range:
-        indices = [index for index, call in enumerate(self.calls) if call.chunk == chunk]
+        indices = self._by_chunk.get(chunk, [])
         return range(indices[0], indices[-1] + 1)
+
+    @cached_property
+    def _by_chunk(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for index, call in enumerate(self.calls):
+            found.setdefault(call.chunk, []).append(index)
+        return found
 
 
 def values_in(arg: Any) -> Iterator[Value]:

@@ -167,7 +167,7 @@ def _parse(dump: Path) -> Graph | Program:
         raise ValueError(f"{dump.name}: {error.message}") from None
 
 
-def read_plan(out: Path) -> Plan:
+def read_folder(out: Path) -> Plan:
     ranks = world_size(out)
     try:
         settings = json.loads((out / "settings.json").read_bytes())
@@ -198,7 +198,7 @@ def read_plan(out: Path) -> Plan:
             f"{type(error).__name__}: {error}",
             help="compile again",
         ) from None
-    plan = Plan(
+    return Plan(
         out=out,
         ranks=ranks,
         settings=settings,
@@ -208,6 +208,11 @@ def read_plan(out: Path) -> Plan:
         program=program,
         memory=memory,
     )
+
+
+def read_plan(out: Path) -> Plan:
+    """Refuses a program that cannot be compared with the plain model."""
+    plan = read_folder(out)
     for op in plan.random_operators():
         if op.kind not in _DROPOUT:
             raise UserError(

@@ -17,7 +17,12 @@ def main(prog: str, argv: list[str]) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder that compile wrote")
-    parser.add_argument("--steps", type=int, default=3, metavar="N", help="default: 3")
+    parser.add_argument(
+        "--dry",
+        action="store_true",
+        help="only walk each stage's step on meta tensors, and check its communication",
+    )
+    parser.add_argument("--steps", type=int, metavar="N", help="default: 3")
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], help="default: cuda if each rank can have a GPU"
     )
@@ -28,6 +33,13 @@ def main(prog: str, argv: list[str]) -> int:
         help="a step that takes longer has hung (default: from the plain model's time)",
     )
     arguments = parser.parse_args(argv)
+    if vars(arguments).pop("dry"):
+        for name in ("steps", "device", "timeout"):
+            if getattr(arguments, name) is not None:
+                parser.error(f"--dry trains nothing, so it takes no --{name}")
+        return _dry(arguments.out)
+    if arguments.steps is None:
+        arguments.steps = 3
     if arguments.steps < 1:
         parser.error(f"--steps must be 1 or more, not {arguments.steps}")
     if arguments.timeout is not None and not 0 < arguments.timeout < math.inf:
@@ -46,3 +58,13 @@ def main(prog: str, argv: list[str]) -> int:
     if report.fault:
         print(f"\n{report.fault}", file=sys.stderr)
     return 1 if report.fault else 0
+
+
+def _dry(out: Path) -> int:
+    from shardwright.compiler.check.dry import dry_run
+
+    if fault := dry_run(out, say=lambda line: print(line, flush=True)):
+        print(f"\n{fault}", file=sys.stderr)
+        return 1
+    print("\nEvery stage communicates as the Program says.")
+    return 0

@@ -3,16 +3,18 @@
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, fields, is_dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from shardwright.ir.graph import DEVICE, Block, Call, Graph, Op, Origin, Region, Value
-from shardwright.ir.program import Program, Stage
+from shardwright.ir.program import Message, Program, Run, Stage, StartExchange, WaitExchange
 from shardwright.ir.text.vocabulary import DTYPE_NAMES, NAMED_BY_FIRST_FIELD, record_name, spell
 from shardwright.ir.types import Placement, Shard, TensorType, Tiling
 
 Lines = Iterable[str]
+_RECURRING = (Run, StartExchange, WaitExchange, Message)
 
 
 def format_ir(ir: Graph | Program, *, origins: bool = True) -> str:
@@ -36,6 +38,11 @@ def format_type(type: TensorType) -> str:
 
 def format_record(record: Any) -> str:
     """An instruction or a message on one line: leading strings by position, the rest by name."""
+    # A step's records recur in each pass's dump. Equal sweeps, though, may run in either direction.
+    return _recurring_record(record) if type(record) in _RECURRING else _record(record)
+
+
+def _record(record: Any) -> str:
     values = _explicit_fields(record, skip=("body",))
     arguments = []
     for field in fields(record):
@@ -44,6 +51,9 @@ def format_record(record: Any) -> str:
         arguments.append(spell(values.pop(field.name)))
     name = arguments.pop(0) if type(record) in NAMED_BY_FIRST_FIELD else record_name(type(record))
     return f"{name}({', '.join([*arguments, *_options(values)])})"
+
+
+_recurring_record = lru_cache(maxsize=2**16)(_record)
 
 
 def _graph(graph: Graph, origins: bool) -> Iterator[Lines]:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import fields
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, get_args, get_type_hints
 
 import torch
@@ -45,6 +45,7 @@ _WORD_BOUNDARY = re.compile(r"(?<=.)(?=[A-Z])")
 _RESERVED = {*LITERALS, "inf", "nan", "return"}
 
 
+@lru_cache(maxsize=1024)
 def spell(name: str) -> str:
     """`name`, in quotes if it would otherwise read as something else."""
     return name if _NAME.fullmatch(name) and name not in _RESERVED else repr(name)
@@ -63,6 +64,7 @@ def field_types(record: type) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in fields(record)}
 
 
+@cache
 def record_name(record: type) -> str:
     return _WORD_BOUNDARY.sub("_", record.__name__).lower()
 

@@ -1,7 +1,7 @@
 """Follows a stage's instructions, taking and freeing memory as its emitted code does."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import torch
 
@@ -12,6 +12,7 @@ from shardwright.ir.program import (
     BucketOp,
     Compute,
     FlatInstruction,
+    Message,
     Program,
     SavedOp,
     Stage,
@@ -41,6 +42,10 @@ Allocations = list[_Allocation | None]
 """None stands for a view of something that is always there."""
 
 
+def _holder(message: Message) -> Hashable:
+    return message.phase, message.cut, message.micro_batch
+
+
 class _Ledger:
     """Counts an allocation for as long as anything holds it."""
 
@@ -53,18 +58,19 @@ class _Ledger:
 
     def hold(self, holder: Hashable, allocations: Iterable[_Allocation | None]) -> None:
         """`holder` takes these in place of what it had."""
-        before, self._held[holder] = self[holder], list(allocations)
-        for change, each in ((1, self._held[holder]), (-1, before)):
-            for allocation in filter(None, each):
-                was_alive = allocation.holders > 0
-                allocation.holders += change
-                self.live[allocation.kind] += allocation.nbytes * (
-                    (allocation.holders > 0) - was_alive
-                )
+        taken = list(allocations)
+        for allocation in filter(None, taken):
+            allocation.holders += 1
+            if allocation.holders == 1:
+                self.live[allocation.kind] += allocation.nbytes
+        self.release(holder)
+        self._held[holder] = taken
 
     def release(self, holder: Hashable) -> None:
-        self.hold(holder, ())
-        del self._held[holder]
+        for allocation in filter(None, self._held.pop(holder, ())):
+            allocation.holders -= 1
+            if not allocation.holders:
+                self.live[allocation.kind] -= allocation.nbytes
 
     def hand_over(self, holder: Hashable, to: Hashable, kind: str) -> None:
         """What nothing else holds counts as `kind` from now on."""
@@ -77,7 +83,8 @@ class _Ledger:
         self.release(holder)
 
     def usage(self, kind: str = "activations", temporary: int = 0) -> Usage:
-        return Usage(**self.live | {kind: self.live[kind] + temporary})
+        live = self.live | {kind: self.live[kind] + temporary} if temporary else self.live
+        return Usage._make(live.values())
 
 
 class Walk:
@@ -106,11 +113,11 @@ class Walk:
                 self._move_saved(instruction)
             case StartExchange(peer, sends, receives):
                 for message in sends:
-                    ledger.hand_over(astuple(message), ("link", peer), "communication")
+                    ledger.hand_over(_holder(message), ("link", peer), "communication")
                 for message in receives:
                     types = message_types(self._graph, message.phase, message.cut)
                     arriving = [_Allocation(type.nbytes, "communication") for type in types]
-                    ledger.hold(astuple(message), arriving)
+                    ledger.hold(_holder(message), arriving)
             case WaitExchange(peer):
                 ledger.release(("link", peer))
             case SumReplicas() | SumTied() | SumCopies():

@@ -1,0 +1,28 @@
+"""The large recipes, at full size."""
+
+import json
+
+import pytest
+
+from bench.giants import RECIPES, emitted_lines
+from shardwright.compiler import compile_program
+from shardwright.compiler.check.dry import dry_run
+
+SIZES = {
+    "bloom-176b": (176_247_271_424, 384),
+    "mt-nlg-530b": (529_600_819_200, 2240),
+    "gpt3-175b": (174_615_846_912, 1024),
+    "llama3-8b": (8_030_261_248, 64),
+    "llama3-70b": (70_553_706_496, 1024),
+    "llama3-405b": (405_853_388_800, 8192),
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_fits_is_short_and_passes_the_dry_run(recipe, out):
+    compile_program(recipe, [f"out={out}"])
+    manifest = json.loads((out / "manifest.json").read_text())
+    assert (manifest["parameters"], manifest["world_size"]) == SIZES[recipe]
+    assert manifest["fits"]
+    assert emitted_lines(out) <= 3000
+    assert dry_run(out) is None
