@@ -56,7 +56,7 @@ def dry_run(out: Path, say: Callable[[str], None] = lambda line: None) -> Fault 
                 counts = _walk(plan, index, network)
                 listed = (f"{n:,} {kind}" for kind, n in sorted(counts.items()) if " " not in kind)
                 say(f"stage {index}: {', '.join(listed) or 'no communication'}")
-    except Exception as error:  # Edited code can raise anything.
+    except Exception as error:  # noqa: BLE001 (edited code can raise anything)
         return _fault(plan, index, error)
     return None
 

@@ -160,4 +160,4 @@ def _form(value: Any) -> Hashable:
         return tuple(map(_form, value))
     if is_dataclass(value) and hasattr(value, "group"):
         return tuple(getattr(value, field.name) for field in fields(value))
-    return value if isinstance(value, int | float | str) else type(value)
+    return value if isinstance(value, int | float | str) else type(value).__name__

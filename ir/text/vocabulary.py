@@ -64,9 +64,13 @@ def field_types(record: type) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in fields(record)}
 
 
-@cache
 def record_name(record: type) -> str:
-    return _WORD_BOUNDARY.sub("_", record.__name__).lower()
+    return _snake_case(record.__name__)
+
+
+@cache
+def _snake_case(name: str) -> str:
+    return _WORD_BOUNDARY.sub("_", name).lower()
 
 
 def _records() -> dict[str, tuple[type, tuple[str, ...]]]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from shardwright.compiler import compile_program
 from tests.check import nets
 from tests.released import RELEASE
 from tests.support.oracle import module_case
@@ -20,6 +21,12 @@ def agreeing(checked, out, **options):
 
 def subjects(report, kind):
     return {each.key.subject for each in report.measurements if each.key.kind == kind}
+
+
+def test_the_shipped_bloom_splits_its_heads_and_their_slopes(out, checked):
+    model = {"spec": "bloom", "args": {"layers": 2, "hidden": 24, "heads": 6}}
+    compile_program({"model": model}, ["parallel.tp=2", "train.seq_len=8", f"out={out}"])
+    agreeing(checked, out)
 
 
 ADAMW = "optimizer.name=adamw optimizer.lr=1e-2 optimizer.weight_decay=0.1 train.grad_clip=0.05"
