@@ -3,6 +3,7 @@
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -75,9 +76,10 @@ def _walk(plan: Plan, index: int, network: Network) -> Counter[str]:
     optimizer = import_module("runtime.optimizer").Optimizer(mesh, model, plan.settings)
     batch = import_module("runtime.data").Batch(mesh, _tokens(plan), seed=0, step=1)
     stage = import_module("stages").STAGES[index](mesh, model, optimizer)
-    counts = follow(plan.program, stage)
-    if evaluation := plan.program.evaluation:
-        follow(evaluation, import_module("evaluation").STAGES[index](mesh, model, stage))
+    with closing(model):
+        counts = follow(plan.program, stage)
+        if evaluation := plan.program.evaluation:
+            follow(evaluation, import_module("evaluation").STAGES[index](mesh, model, stage))
     return counts
 
 
