@@ -22,7 +22,14 @@ class Forked:
         context = multiprocessing.get_context("fork")
         self._process = context.Process(target=self._supervise, args=(ranks, flags, enter))
         self._process.start()
-        self.terminate, self.wait = self._process.terminate, self._process.join
+        self.terminate = self._process.terminate
+
+    def wait(self):
+        """Python drops an exit that is raised in a fork hook, so the signal may need repeating."""
+        self._process.join(3)
+        while self._process.is_alive():
+            self.terminate()
+            self._process.join(3)
 
     def poll(self):
         return self._process.exitcode
