@@ -295,7 +295,8 @@ def _supervise(processes, pipes, timeout):
                     results[rank] = message.value
                     continue
                 failures.append(message)
-                if message.status == 1 and not message.is_echo:
+                chose_to_exit = message.traceback.rstrip().endswith("SystemExit: 1")
+                if message.status == 1 and not (message.is_echo or chose_to_exit):
                     raise message
                 # Another rank may hold the cause, or be about to print the message for this status.
                 deadline = min(deadline, time.monotonic() + GRACE)
