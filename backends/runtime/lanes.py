@@ -63,6 +63,7 @@ class Lanes:
         self._on_gpu = device.type == "cuda"
         self._idle = [Lane(device, staging) for _ in range(staging["lanes"])]
         self._own = threading.local()
+        self._starting = threading.Lock()
         self._threads = ThreadPoolExecutor(max(1, len(self._idle)), "offload", self._claim_lane)
 
     def start(self, job: Job, pages: Iterable[slice]) -> Transfer:
@@ -77,6 +78,8 @@ class Lanes:
 
     def _claim_lane(self) -> None:
         self._own.lane = self._idle.pop()
+        with self._starting:  # torch sets a thread up on first use, which after a fork is a race
+            torch.get_num_threads()
         self._own.lane.enter()
 
     def _run(self, job: Job, page: slice, ready: Any) -> Any:
