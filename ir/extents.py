@@ -7,6 +7,7 @@ import torch
 from shardwright.ir.graph import Graph
 from shardwright.ir.program import Bucket, Program, SavedOp, Sweep
 from shardwright.ir.strategy import Offload, Tier
+from shardwright.ir.types import COPY
 
 ALIGNMENT = 16
 """Tensors and slices start at multiples of this many elements, as in the runtime."""
@@ -34,6 +35,11 @@ class Extent:
     def slice(self) -> int:
         return self.whole // self.owners
 
+    def owned(self, part: range, rank: int) -> int:
+        """How many of these elements are in the slice of a data-parallel rank."""
+        first = rank % self.owners * self.slice
+        return max(0, min(part.stop, first + self.slice) - max(part.start, first))
+
 
 def extent(graph: Graph, bucket: Bucket) -> Extent:
     held = [p for name in bucket.parameters if (p := graph.parameters[name]).role != "buffer"]
@@ -42,6 +48,17 @@ def extent(graph: Graph, bucket: Bucket) -> Extent:
     trained = sum(_round_up(p.type.numel, ALIGNMENT) for p in held if p.role == "trainable")
     dtype = held[0].type.dtype if held else torch.float32
     return Extent(_round_up(used, ALIGNMENT * owners), owners, trained, dtype)
+
+
+def copied_parts(graph: Graph, bucket: Bucket, axis: str) -> dict[str, range]:
+    """Where in the flat buffer lie the gradients that await a sum over `axis`, by parameter."""
+    parts, start = {}, 0
+    for parameter in map(graph.parameters.__getitem__, bucket.parameters):
+        if parameter.role == "trainable":
+            if parameter.type.placement(axis) is COPY:
+                parts[parameter.name] = range(start, start + parameter.type.numel)
+            start += _round_up(parameter.type.numel, ALIGNMENT)
+    return parts
 
 
 @dataclass(frozen=True)

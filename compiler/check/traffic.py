@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from shardwright.ir.chunks import loop_in
-from shardwright.ir.extents import ALIGNMENT, extent, staging
+from shardwright.ir.extents import copied_parts, extent, staging
 from shardwright.ir.graph import Op, Region
 from shardwright.ir.operators import COLLECTIVES
 from shardwright.ir.program import (
@@ -29,7 +29,6 @@ from shardwright.ir.program import (
     message_types,
 )
 from shardwright.ir.strategy import DTYPES
-from shardwright.ir.types import COPY
 from shardwright.ir.unroll import unroll
 
 Ranks = tuple[int, ...]
@@ -157,10 +156,5 @@ class Traffic:
 
     def _copied(self, bucket: Bucket, axis: str) -> int:
         """The elements in a bucket's first slice whose gradients await a sum over `axis`."""
-        room, count = extent(self._graph, bucket).slice, 0
-        for parameter in map(self._graph.parameters.__getitem__, bucket.parameters):
-            if parameter.role == "trainable" and room > 0:
-                numel = parameter.type.numel
-                count += min(numel, room) * (parameter.type.placement(axis) is COPY)
-                room -= numel + -numel % ALIGNMENT
-        return count
+        size, parts = extent(self._graph, bucket), copied_parts(self._graph, bucket, axis)
+        return sum(size.owned(part, 0) for part in parts.values())

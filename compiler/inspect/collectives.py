@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import accumulate
 
 from shardwright.compiler.inspect.names import family
 from shardwright.compiler.inspect.reasons import Reason, explain
 from shardwright.compiler.inspect.selection import Selection
 from shardwright.ir import paths
 from shardwright.ir.chunks import loop_in
-from shardwright.ir.extents import ALIGNMENT, extent, staging
+from shardwright.ir.extents import copied_parts, extent, staging
 from shardwright.ir.graph import Block, Phase
 from shardwright.ir.program import (
     Bucket,
@@ -29,7 +28,6 @@ from shardwright.ir.program import (
     message_types,
 )
 from shardwright.ir.strategy import DTYPES
-from shardwright.ir.types import COPY
 from shardwright.ir.unroll import unroll
 
 _FP32 = 4
@@ -166,17 +164,10 @@ class _Lister:
         elements = [0] * graph.mesh.size("dp")
         for bucket in self.program.stages[stage].buckets:
             size = extent(graph, bucket)
-            trained = [
-                p for n in bucket.parameters if (p := graph.parameters[n]).role == "trainable"
-            ]
-            padded = (p.type.numel + -p.type.numel % ALIGNMENT for p in trained)
-            for parameter, start in zip(trained, accumulate(padded, initial=0), strict=False):
-                if parameter.type.placement(axis) is COPY:
-                    names.append(parameter.name)
-                    for rank in range(len(elements)):
-                        first = rank % size.owners * size.slice
-                        stop = min(start + parameter.type.numel, first + size.slice)
-                        elements[rank] += max(0, stop - max(start, first))
+            for name, part in copied_parts(graph, bucket, axis).items():
+                names.append(name)
+                for rank in range(len(elements)):
+                    elements[rank] += size.owned(part, rank)
         if any(map(self.selection.has, names)):
             why = "every rank has a copy of these weights, and a partial gradient"
             ranks, nbytes = graph.mesh.size(axis), max(elements) * _FP32
