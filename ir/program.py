@@ -68,6 +68,11 @@ class Bucket:
     def transient_grads(self) -> bool:
         return self.zero >= 2 or self.optimizer != "none"
 
+    @property
+    def reduces_into_sums(self) -> bool:
+        """Whether a reduce-scatter over gloo adds straight into the owned gradient sums."""
+        return self.zero >= 2 and self.optimizer == "none" and self.reduce == "fp32"
+
 
 @dataclass(frozen=True)
 class Compute:

@@ -55,8 +55,7 @@ def plan_slots(program: Program, index: int) -> Slots:
 
 
 def _lingers(program: Program, bucket: Bucket) -> bool:
-    goes_to_sums = bucket.zero >= 2 and bucket.optimizer == "none" and bucket.reduce == "fp32"
-    return goes_to_sums and _nbytes(program, bucket, "grads") <= _MOST_TO_LINGER
+    return bucket.reduces_into_sums and _nbytes(program, bucket, "grads") <= _MOST_TO_LINGER
 
 
 def _note_neighbours(

@@ -6,6 +6,7 @@ step, so that the machine's drift falls on all alike.
 
 import json
 import multiprocessing
+import os
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,16 +16,13 @@ import torch.distributed as dist
 
 from bench.turns import given
 from bench.turns import train as train_in_turns
-from shardwright.backends.runtime.threads import waiting_their_turn
 from shardwright.compiler.measure.clock import Clock
-from shardwright.compiler.measure.probes import Probes
+from shardwright.compiler.measure.probes import start_probes
 
 
 def calibrate(speeds: Path, turns: Connection) -> None:
-    with waiting_their_turn():
-        dist.init_process_group("gloo")
-        probes = Probes(Clock(torch.device("cpu"), given(turns)), dist.get_world_size())
-    measured = probes.speeds()
+    clock = Clock(torch.device("cpu"), given(turns))
+    measured = start_probes(clock, int(os.environ["WORLD_SIZE"])).speeds()
     if dist.get_rank() == 0:
         speeds.write_text(json.dumps(measured))
     dist.destroy_process_group()

@@ -2,16 +2,14 @@
 
 import argparse
 import os
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import yaml
 
-from shardwright.backends.runtime.threads import waiting_their_turn
 from shardwright.compiler.measure.clock import Clock
-from shardwright.compiler.measure.probes import Probes
+from shardwright.compiler.measure.probes import start_probes
 
 
 def main() -> None:
@@ -25,12 +23,7 @@ def main() -> None:
     if arguments.device == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    # gloo's threads start as they do in a run, since that sets a collective's latency.
-    with waiting_their_turn() if device.type == "cpu" else nullcontext():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        probes = Probes(Clock(device), per_node)
-
-    speeds = probes.speeds()
+    speeds = start_probes(Clock(device), per_node).speeds()
     cluster: dict[str, object] = {"device": device.type, "devices_per_node": per_node}
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.backends.runtime import attention, collectives, kernels, matmul
+from shardwright.backends.runtime.threads import waiting_their_turn
 from shardwright.backends.runtime.updates import Step, update
 from shardwright.compiler.measure.clock import SAMPLE_SECONDS, Action, Clock
 from shardwright.ir.strategy import DTYPES, Precision
@@ -38,6 +40,14 @@ class Probe(NamedTuple):
     action: Action
     flops: float = 0.0
     nbytes: float = 0.0
+
+
+def start_probes(clock: Clock, ranks_per_node: int) -> "Probes":
+    """Joins the ranks as a run does, since how gloo's threads start sets a collective's latency."""
+    on_cpu = clock.device.type == "cpu"
+    with waiting_their_turn() if on_cpu else nullcontext():
+        dist.init_process_group("gloo" if on_cpu else "nccl")
+        return Probes(clock, ranks_per_node)
 
 
 class Probes:

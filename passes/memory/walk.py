@@ -215,8 +215,8 @@ class Walk:
             usages.append(ledger.usage("communication", rounded))
             ledger.hold(grads, [_Allocation(rounded, "communication")])
         is_gloos = self._device == "cpu" and move.action == "start_reduce_scatter"
-        goes_to_sums = bucket.zero >= 2 and bucket.optimizer == "none" and dtype == torch.float32
-        inbox = min(size.whole - size.slice, GLOO_INBOX) if is_gloos and not goes_to_sums else 0
+        has_inbox = is_gloos and not bucket.reduces_into_sums
+        inbox = min(size.whole - size.slice, GLOO_INBOX) if has_inbox else 0
         usages.append(ledger.usage("communication", inbox * dtype.itemsize))
         if is_gloos and bucket.optimizer == "none":
             ledger.release(grads)  # it is done as soon as it has started
