@@ -44,28 +44,41 @@ class Mesh:
         self._sizes: dict[str, int] = dict(layout["mesh"])
         self.size = math.prod(self._sizes.values())
         self.rank = dist.get_rank() if self.size > 1 else 0
-        self._axes = {name: self._new_axis(name, [range(n)]) for name, n in self._sizes.items()}
+        self._axes = {name: self._new_axis([name], [range(n)]) for name, n in self._sizes.items()}
 
-        dp = self["dp"]
-        size = layout["zero_group"] or dp.size
-        self.zero_group, self.zero_replicas = dp, Axis()
+        self.data = self["dp"]
+        """The ranks with the same weights and other tokens: dp and cp as one line."""
+        data = [name for name in self._sizes if name in ("dp", "cp")]
+        ranks = range(self["dp"].size * self["cp"].size)
+        if self["cp"].size > 1:
+            self.data = self._new_axis(data, [ranks]) if self["dp"].size > 1 else self["cp"]
+
+        self.ep, self.expert_replicas = Axis(), self.data
+        """The neighbours along dp that share the experts, and those in `data` with this rank's."""
+        if (ep := layout.get("ep", 1)) > 1:
+            by_expert = np.reshape(ranks, (-1, ep, self["cp"].size)).swapaxes(0, 1).reshape(ep, -1)
+            self.ep = self._new_axis(data, by_expert.T.tolist())
+            self.expert_replicas = self._new_axis(data, by_expert.tolist())
+
+        size = layout["zero_group"] or len(ranks)
+        self.zero_group, self.zero_replicas = self.data, Axis()
         """The neighbours with which this rank shares one copy, and its counterparts in others."""
-        if size < dp.size:
-            ranks = range(dp.size)
-            self.zero_group = self._new_axis("dp", [ranks[n : n + size] for n in ranks[::size]])
-            self.zero_replicas = self._new_axis("dp", [ranks[n::size] for n in range(size)])
+        if size < len(ranks):
+            self.zero_group = self._new_axis(data, [ranks[n : n + size] for n in ranks[::size]])
+            self.zero_replicas = self._new_axis(data, [ranks[n::size] for n in range(size)])
 
         stages = layout["stages"]
         ties = {tuple(sorted(bucket["stages"])) for stage in stages for bucket in stage["buckets"]}
-        self._ties = {tie: self._new_axis("pp", [tie]) for tie in sorted(ties) if len(tie) > 1}
+        self._ties = {tie: self._new_axis(["pp"], [tie]) for tie in sorted(ties) if len(tie) > 1}
 
         self._peers = sorted(stages[self["pp"].index]["peers"])
 
     def __getitem__(self, name: str) -> Axis:
         """An axis by name. One that the layout leaves out has a single rank."""
-        return self._axes.get(name, Axis())
+        return self.ep if name == "ep" else self._axes.get(name, Axis())
 
     def __iter__(self) -> Iterator[str]:
+        """The axes of the grid. `ep` is none of them, since it lies within dp."""
         return iter(self._axes)
 
     def link(self, stage: int, split_over: str | None = None) -> Link:
@@ -80,16 +93,16 @@ class Mesh:
 
     def lines(self) -> dict[Axis, str]:
         """Each line of several ranks that this one is in, named, in an order that all share."""
-        zero = self.zero_group, self.zero_replicas
-        named = [(axis, name) for name, axis in self._axes.items()]
-        named += [(axis, "dp") for axis in zero] + [(axis, "pp") for axis in self._ties.values()]
+        data = self.data, self.expert_replicas, self.zero_group, self.zero_replicas
+        named = [(axis, "dp") for axis in data] + [(axis, "pp") for axis in self._ties.values()]
+        named += [(self.ep, "ep"), *((axis, name) for name, axis in self._axes.items())]
         return {axis: name for axis, name in named if axis.size > 1}
 
     def warm_up(self) -> None:
         """Use every group and link once.
 
         NCCL connects on first use and blocks the host while it does, which could deadlock a
-        schedule. Each rank follows one global order: axes, ties, then links by their pair of
+        schedule. Each rank follows one global order: groups, then links by their pair of
         stages. A ring's closing link takes its place in that order like any other.
         """
         probe = torch.zeros(1, device=self.device)
@@ -159,14 +172,18 @@ class Mesh:
         sizes = list(self._sizes.values())
         return math.prod(sizes[list(self._sizes).index(name) + 1 :])
 
-    def _new_axis(self, name: str, groups: Sequence[Sequence[int]]) -> Axis:
-        """Group the ranks at these indices on each line along an axis; return this rank's group."""
+    def _new_axis(self, names: Sequence[str], groups: Sequence[Sequence[int]]) -> Axis:
+        """Group the ranks at these indices on each line; return this rank's group.
+
+        A line runs along one axis, or along several that are next to each other in the grid.
+        """
         axis = Axis()
         if len(groups[0]) == 1:
             return axis
-        stride, timeout = self._stride(name), self.meeting.timeout if self.meeting else TIMEOUT
+        stride, length = self._stride(names[-1]), math.prod(self._sizes[name] for name in names)
+        timeout = self.meeting.timeout if self.meeting else TIMEOUT
         for first in range(self.size):
-            for indices in groups if first // stride % self._sizes[name] == 0 else ():
+            for indices in groups if first // stride % length == 0 else ():
                 ranks = [first + index * stride for index in indices]
                 group = dist.new_group(ranks, timeout=timeout)
                 if self.rank in ranks:

@@ -1,5 +1,6 @@
 """The ranks, and how the batch is dealt out to them."""
 
+from shardwright.backends.runtime.errors import counted
 from shardwright.compiler.config.limits import MICRO_BATCHES, RANKS
 from shardwright.compiler.strategy.settings import Settings
 from shardwright.ir.diagnostics import UserError
@@ -8,7 +9,8 @@ from shardwright.ir.strategy import Mesh
 
 def resolve_mesh(settings: Settings) -> Mesh:
     sizes = {axis: settings[f"parallel.{axis}"] for axis in ("dp", "tp", "pp")}
-    mesh, devices = Mesh.of(**sizes), settings["cluster.devices"]
+    sizes |= {"cp": cp} if (cp := settings["parallel.cp"]) > 1 else {}
+    mesh, devices = Mesh.of(**sizes, ep=settings["parallel.ep"]), settings["cluster.devices"]
     product = "ranks = " + " * ".join(f"{axis}={size}" for axis, size in sizes.items())
     if mesh.world_size > RANKS.most:
         largest = f"parallel.{max(sizes, key=sizes.__getitem__)}"
@@ -23,7 +25,27 @@ def resolve_mesh(settings: Settings) -> Mesh:
             help=f"make one of these smaller, or set cluster.devices={mesh.world_size}",
         )
     _check_tensor_groups(settings)
+    _check_expert_groups(settings)
     return mesh
+
+
+def describe_mesh(mesh: Mesh) -> str:
+    axes = ("dp", "tp", "pp", *["cp"] * (mesh.size("cp") > 1))
+    product = " x ".join(f"{axis}={mesh.size(axis)}" for axis in axes)
+    experts = f", ep={mesh.ep} within dp" * (mesh.ep > 1)
+    return f"{product} = {counted(mesh.world_size, 'rank')}{experts}"
+
+
+def _check_expert_groups(settings: Settings) -> None:
+    dp, ep = settings["parallel.dp"], settings["parallel.ep"]
+    if dp % ep:
+        raise settings.error(
+            f"ep={ep} does not divide dp={dp}",
+            "parallel.ep",
+            "parallel.dp",
+            note="experts are dealt out to data-parallel ranks, so ep adds no ranks of its own",
+            help=f"make parallel.dp a multiple of {ep}",
+        )
 
 
 def _check_tensor_groups(settings: Settings) -> None:
