@@ -25,6 +25,7 @@ from shardwright.compiler.manifest import demand
 from shardwright.compiler.outlay import Outlay, describe_step
 from shardwright.compiler.plan_text import describe_usage
 from shardwright.compiler.planner.text import describe_choice
+from shardwright.compiler.strategy.mesh import describe_mesh
 from shardwright.ir import operators
 from shardwright.ir.extents import offloaded
 from shardwright.ir.graph import Graph, Op
@@ -67,13 +68,12 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     yield "model", f"{compiled.model.name}: {counted(manifest['parameters'], 'parameter')}, {start}"
     if compiled.plan:
         yield from describe_choice(compiled.plan)
-    axes = " x ".join(f"{axis}={mesh.size(axis)}" for axis in ("dp", "tp", "pp"))
-    zero = f", ZeRO-{strategy.zero}" if mesh.size("dp") > 1 else ""
+    zero = f", ZeRO-{strategy.zero}" if mesh.data_ranks > 1 else ""
     zero += f" in groups of {strategy.zero_group}" if zero and strategy.zero_group else ""
     schedule = f", {strategy.schedule} schedule" if mesh.size("pp") > 1 else ""
     schedule += f" ({strategy.chunks} chunks)" if strategy.chunks > 1 else ""
     sequence = ", sequence parallel" if strategy.sequence and mesh.size("tp") > 1 else ""
-    yield "mesh", f"{axes} = {counted(mesh.world_size, 'rank')}{zero}{sequence}{schedule}"
+    yield "mesh", f"{describe_mesh(mesh)}{zero}{sequence}{schedule}"
     samples = strategy.micro_batches * train.micro_batch * mesh.size("dp")
     micro_batches = counted(strategy.micro_batches, "micro-batch", "es")
     yield (
@@ -103,7 +103,7 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
 
 def _memory_rows(compiled: CompiledProgram, tree: ModuleTree) -> Iterator[tuple[str, str]]:
     strategy, plans = compiled.lowered.strategy, compiled.lowered.memory
-    for zero in sorted(set(strategy.zero_stages.values()) if strategy.mesh.size("dp") > 1 else ()):
+    for zero in sorted(set(strategy.zero_stages.values()) if strategy.mesh.data_ranks > 1 else ()):
         modules = [path for path, stage in strategy.zero_stages.items() if stage == zero]
         yield f"ZeRO-{zero}", ", ".join(tree.compress(modules))
     for label, chosen in (("recompute", strategy.recompute), ("selective", strategy.selective)):
@@ -158,13 +158,13 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
         yield f"train.seq_len is above the model's {model.max_positions} positions"
     if model.unseeded:
         yield f"train.seed does not change the starting values of {describe_calls(model.unseeded)}"
-    if strategy.zero and strategy.mesh.size("dp") == 1:
+    if strategy.zero and strategy.mesh.data_ranks == 1:
         yield f"ZeRO-{strategy.zero} saves nothing with parallel.dp=1"
     if strategy.tf32 and strategy.device == "cpu":
         yield "backend.tf32 changes nothing on the CPU"
     if strategy.device == "cuda" and strategy.precision == "fp32" and not strategy.tf32:
         yield "fp32 is several times slower on GPUs than train.precision=bf16"
-    if strategy.reduce_precision != "fp32" and strategy.mesh.size("dp") == 1:
+    if strategy.reduce_precision != "fp32" and strategy.mesh.data_ranks == 1:
         yield "train.reduce_precision changes nothing with parallel.dp=1"
     if strategy.offload.activations != offloaded(compiled.lowered.program).activations:
         yield "no activations are offloaded: each is needed again right after it is saved"
@@ -181,7 +181,7 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
                 "with memory.budget set, the compiler says which settings fit"
             )
     moves_ahead = strategy.offload.params != "none" or strategy.offload.activations != "none"
-    if strategy.prefetch > 1 and strategy.mesh.size("dp") == 1 and not moves_ahead:
+    if strategy.prefetch > 1 and strategy.mesh.data_ranks == 1 and not moves_ahead:
         yield "parallel.prefetch changes nothing, as nothing is gathered or loaded"
     if strategy.zero_group == 1:
         yield f"ZeRO-{strategy.zero} saves nothing in groups of 1"

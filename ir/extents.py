@@ -44,7 +44,7 @@ class Extent:
 
 def extent(graph: Graph, bucket: Bucket) -> Extent:
     held = [p for name in bucket.parameters if (p := graph.parameters[name]).role != "buffer"]
-    owners = (bucket.group or graph.mesh.size("dp")) if bucket.zero else 1
+    owners = (bucket.group or graph.mesh.data_ranks) if bucket.zero else 1
     used = sum(_round_up(p.type.numel, ALIGNMENT) for p in held)
     trained = sum(_round_up(p.type.numel, ALIGNMENT) for p in held if p.role == "trainable")
     dtype = held[0].type.dtype if held else torch.float32

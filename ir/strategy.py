@@ -27,18 +27,47 @@ DEFAULT_CHUNKS = {**dict.fromkeys(ANY_CHUNKS, 2), "zbv": 2}
 """The schedules that put several chunks on a stage."""
 
 
+DP_CP = "dp_cp"
+"""The dp and cp axes as one line: the ranks that have the same weights and other tokens."""
+
+
 @dataclass(frozen=True)
 class Mesh:
     """Named axes, outermost first: ranks that differ on the last axis alone are neighbours."""
 
     axes: tuple[tuple[str, int], ...] = ()
+    ep: int = 1
+    """So many neighbours along dp share the experts. This axis adds no ranks."""
 
     @classmethod
-    def of(cls, *, dp: int = 1, tp: int = 1, pp: int = 1) -> "Mesh":
-        return cls((("pp", pp), ("dp", dp), ("tp", tp)))
+    def of(cls, *, dp: int = 1, tp: int = 1, pp: int = 1, cp: int = 1, ep: int = 1) -> "Mesh":
+        return cls((("pp", pp), ("dp", dp), *[("cp", cp)] * (cp > 1), ("tp", tp)), ep)
 
     def size(self, axis: str) -> int:
-        return dict(self.axes).get(axis, 1)
+        if axis == DP_CP:
+            return self.size("dp") * self.size("cp")
+        return dict(self.sizes).get(axis, 1)
+
+    def stride(self, axis: str) -> int:
+        """How far apart the ranks are that are neighbours along an axis."""
+        if axis == DP_CP:
+            return self.stride("dp") // self.size("cp")
+        names, axis = [name for name, _ in self.axes], "dp" if axis == "ep" else axis
+        return math.prod(map(self.size, names[names.index(axis) + 1 :])) if axis in names else 1
+
+    @property
+    def sizes(self) -> tuple[tuple[str, int], ...]:
+        """The axes, and `ep` if it is used."""
+        return (*self.axes, ("ep", self.ep)) if self.ep > 1 else self.axes
+
+    @property
+    def data_axis(self) -> str:
+        """That over which gradients are summed, and over which ZeRO shards."""
+        return DP_CP if self.size("cp") > 1 else "dp"
+
+    @property
+    def data_ranks(self) -> int:
+        return self.size(DP_CP)
 
     @property
     def world_size(self) -> int:

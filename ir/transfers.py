@@ -125,6 +125,7 @@ IN_BLOCKS: dict[str, InBlock] = {
     "all_reduce": _collective(lambda op, ranks: op.result.type.numel),
     "all_gather": _collective(lambda op, ranks: op.args[0].type.numel * ranks),
     "reduce_scatter": _collective(lambda op, ranks: op.result.type.numel * ranks),
+    "all_to_all": _collective(lambda op, ranks: op.args[0].type.numel),
 }
 """The operators that communicate. Only a shard's type counts the padding."""
 
@@ -151,8 +152,8 @@ class Transfers:
     def _of_bucket(self, stage: int, move: BucketOp) -> Iterator[Transfer]:
         if (kind := move.action.removeprefix("start_")) in COLLECTIVES:
             bucket = self._stage(stage).bucket(str(move.bucket))
-            size = extent(self._graph, bucket)
-            ranks = Ranks("dp", size.owners if bucket.zero else self._mesh.size("dp"))
+            size, mesh = extent(self._graph, bucket), self._mesh
+            ranks = Ranks(mesh.data_axis, size.owners if bucket.zero else mesh.data_ranks)
             if kind == "all_gather":
                 yield Transfer(kind, ranks, size.whole, size.dtype, "weights", bucket)
             else:
@@ -175,7 +176,8 @@ class Transfers:
     def _of_replicas(self, stage: int, _: SumReplicas) -> Iterator[Transfer]:
         for bucket in self._stage(stage).buckets:
             if bucket.group:
-                ranks = Ranks("dp", self._mesh.size("dp") // bucket.group, bucket.group)
+                copies = self._mesh.data_ranks // bucket.group
+                ranks = Ranks(self._mesh.data_axis, copies, bucket.group)
                 yield from self._sum_slice(bucket, ranks, "replicas")
 
     def _of_tied(self, stage: int, tied: SumTied) -> Iterator[Transfer]:

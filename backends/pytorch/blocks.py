@@ -63,7 +63,7 @@ def _needs(op: Op) -> Iterator[str]:
 
 def emit_blocks(graph: Graph, has_imports: bool, compiled: bool = False) -> str:
     out = Lines()
-    reserved = _RESERVED | {axis for axis, _ in graph.mesh.axes}
+    reserved = _RESERVED | {axis for axis, _ in graph.mesh.sizes}
     if graph.constants.outputs and graph.trains:  # An evaluation borrows them.
         _emit_constants(out, graph.constants, reserved)
     for block in graph.blocks.values():

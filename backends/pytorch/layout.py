@@ -59,6 +59,7 @@ def describe_layout(
     return {
         "version": VERSION,
         "mesh": graph.mesh.axes,
+        **({"ep": graph.mesh.ep} if graph.mesh.ep > 1 else {}),
         "zero_group": next((b.group for s in program.stages for b in s.buckets if b.group), None),
         "staging": asdict(staging(program)),
         "micro_batches": program.micro_batches,

@@ -166,7 +166,7 @@ def _init(out: Lines, step: Step, used: set[str]) -> None:
         "nans": "NanDetector(mesh, model, optimizer)",
         "watch": "Watch(mesh, model, optimizer)",
         "device": "mesh.device",
-        **{axis: f"mesh[{literal(axis).text}]" for axis, _ in step.graph.mesh.axes},
+        **{axis: f"mesh[{literal(axis).text}]" for axis, _ in step.graph.mesh.sizes},
         **{step.link(peer): link(peer) for peer in step.peers},
         "saved": f"defaultdict({'dict' if tier == 'none' else parked})",
     }

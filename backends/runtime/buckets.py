@@ -62,7 +62,7 @@ class Bucket(BucketWeights, BucketGradients):
         flat = Flat(tensors, entries, places, owners, spec.get("joined"))
         common = spec, flat, owners, tiers, arena or Arena(tiers.device)
         BucketWeights.__init__(self, *common, getattr(torch, dtype), weights)
-        BucketGradients.__init__(self, *common, mesh["dp"], grads)
+        BucketGradients.__init__(self, *common, mesh.data, grads)
         self.shares = [
             self._share(mesh, name, entries[name], boxes, span)
             for name, boxes, span in self.flat.parts(tiers.page)
@@ -90,7 +90,7 @@ class Bucket(BucketWeights, BucketGradients):
 
     def _share(self, mesh: Mesh, name: str, entry: Entry, boxes: list[Box], span: slice) -> Share:
         grads = self.owned_grads if entry["role"] == "trainable" else None
-        cut_along = {"pp", *entry["shards"], *(["dp"] if self.zero else [])}
+        cut_along = {"pp", *entry["shards"], *(["dp", "cp"] if self.zero else [])}
         others = (mesh[axis] for axis in mesh if axis not in cut_along)
         return Share(
             name,

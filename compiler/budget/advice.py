@@ -104,7 +104,7 @@ def _advice(trials: Trials, settled: Strategy, reconsider: Reconsider, on_host: 
 def _remedies(trials: Trials, strategy: Strategy) -> Iterator[str]:
     """Those that cost the least time come first."""
     lowest = min([strategy.zero, *strategy.zero_stages.values()])
-    stages = range(lowest + 1, 4) if strategy.mesh.size("dp") > 1 else range(0)
+    stages = range(lowest + 1, 4) if strategy.mesh.data_ranks > 1 else range(0)
     if strategy.schedule == "gpipe" and strategy.micro_batches > 1:
         yield "parallel.schedule=1f1b"
     if 1 in stages:
@@ -124,7 +124,7 @@ def _remedies(trials: Trials, strategy: Strategy) -> Iterator[str]:
 
 
 def _host_remedies(strategy: Strategy) -> Iterator[str]:
-    if strategy.mesh.size("dp") > 1:
+    if strategy.mesh.data_ranks > 1:
         yield from (f"parallel.zero={zero}" for zero in range(strategy.zero + 1, 4))
     if strategy.budget:  # with none, nothing says that the device has the room
         yield from _moves(strategy, {"cpu"}, "none")

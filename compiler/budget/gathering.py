@@ -23,7 +23,7 @@ def keep_gathered(trials: Trials, strategy: Strategy) -> Strategy:
         stages.append(2)
     if (stages or strategy.zero == 2) and strategy.offload.optimizer == "none":
         stages += [1] if strategy.micro_batches > 1 else []
-    if not stages or strategy.mesh.size("dp") == 1:
+    if not stages or strategy.mesh.data_ranks == 1:
         return strategy
 
     modules = [_modules(trials.graph, calls, strategy) for calls in trials.calls_by_stage(strategy)]

@@ -39,6 +39,7 @@ class Network:
             "all_reduce": self._all_reduce,
             ALL_GATHER: partial(self._resize, "all_gather"),
             REDUCE_SCATTER: partial(self._resize, "reduce_scatter"),
+            "all_to_all_single": self._all_to_all,
             "P2POp": self._describe_transfer,
             "batch_isend_irecv": self._exchange,
         }
@@ -56,6 +57,13 @@ class Network:
         if whole.numel() != part.numel() * len(group) or whole.dtype != part.dtype:
             raise ValueError(f"the tensors of this {kind} do not fit {len(group)} ranks")
         return self._issue(kind, whole, group, async_op)
+
+    def _all_to_all(
+        self, output: Tensor, input: Tensor, group: Ranks, async_op: bool = False
+    ) -> Any:
+        if len(input) % len(group) or (output.shape, output.dtype) != (input.shape, input.dtype):
+            raise ValueError(f"the tensors of this all_to_all do not fit {len(group)} ranks")
+        return self._issue("all_to_all", input, group, async_op)
 
     def _issue(self, kind: str, tensor: Tensor, group: Ranks | None, async_op: bool) -> Any:
         event = Event(kind, group or self.world, tensor.dtype, tensor.numel())

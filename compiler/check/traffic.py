@@ -1,6 +1,5 @@
 """The communication that a Program asks of the first rank of a stage, in order."""
 
-import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -55,8 +54,7 @@ class Traffic:
     def __init__(self, program: Program, index: int, axes: Sequence[tuple[str, int]]) -> None:
         self._program, self._index = program, index
         self._transfers = transfers.Transfers(program)
-        sizes = [size for _, size in axes]
-        self._strides = {name: math.prod(sizes[n + 1 :]) for n, (name, _) in enumerate(axes)}
+        self._mesh = replace(program.graph.mesh, axes=tuple(axes))
         self.rank = self._first_rank(index)
 
     def __iter__(self) -> Iterator[tuple[FlatInstruction, Event]]:
@@ -90,8 +88,8 @@ class Traffic:
             ranks = tuple(map(self._first_rank, group.stages))
             is_pair = each.kind in ("send", "receive")
             return tuple(rank for rank in ranks if rank != self.rank) if is_pair else ranks
-        stride = group.stride * self._strides[group.axis]
+        stride = group.stride * self._mesh.stride(group.axis)
         return tuple(self.rank + place * stride for place in range(group.size))
 
     def _first_rank(self, stage: int) -> int:
-        return stage * self._strides.get("pp", 0)
+        return stage * self._mesh.stride("pp")

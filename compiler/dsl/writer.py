@@ -20,7 +20,7 @@ def format_strategy(strategy: Strategy, module: nn.Module, *, standalone: bool =
     tree = ModuleTree(module)
     lines = [
         *(["standalone"] if standalone else []),
-        "mesh " + ", ".join(f"{axis}={size}" for axis, size in strategy.mesh.axes),
+        "mesh " + ", ".join(f"{axis}={size}" for axis, size in strategy.mesh.sizes),
         *_tensor(strategy, tree),
         *_pipeline(strategy, tree),
         *_zero(strategy, tree),

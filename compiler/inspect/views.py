@@ -12,6 +12,7 @@ from shardwright.compiler.inspect.names import abbreviate, ranges
 from shardwright.compiler.inspect.parameters import Placed, list_parameters
 from shardwright.compiler.inspect.selection import Selection, format_excerpt
 from shardwright.compiler.outlay import describe_step
+from shardwright.compiler.strategy.mesh import describe_mesh
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.program import Program
 from shardwright.ir.text.vocabulary import DTYPE_NAMES
@@ -31,9 +32,8 @@ def plan(folder: ProgramFolder, selection: Selection) -> str:
         step += f"a rank runs {micro_batches} of {train['micro_batch']}"
     with folder.reading(folder.out / "manifest.json"):
         parameters, parallel = counted(manifest["parameters"], "parameter"), manifest["parallel"]
-        layout = [" x ".join(f"{axis}={mesh.size(axis)}" for axis in ("dp", "tp", "pp"))]
-        layout[0] += f" = {counted(mesh.world_size, 'rank')}"
-        layout += [f"ZeRO-{parallel['zero']}"] * (mesh.size("dp") > 1)
+        layout = [describe_mesh(mesh)]
+        layout += [f"ZeRO-{parallel['zero']}"] * (mesh.data_ranks > 1)
         layout += ["sequence parallel"] * bool(mesh.size("tp") > 1 and parallel.get("sequence"))
         layout += [f"{parallel['schedule']} schedule"] * (mesh.size("pp") > 1)
         memory = [_memory(manifest["stages"][index]) for index in range(len(program.stages))]

@@ -115,7 +115,7 @@ class Bounds:
     def _along_dp(self, strategy: Strategy) -> tuple[Network, Group]:
         def make() -> tuple[Network, Group]:
             network = self._chunking.network(strategy)
-            return network, network.along("dp")
+            return network, network.along(strategy.mesh.data_axis)
 
         return self._once(("dp", strategy.mesh), make)
 

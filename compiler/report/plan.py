@@ -56,8 +56,8 @@ def _facts(
     offloaded = (key for key, tier in memory["offload"].items() if key != "path" and tier != "none")
     facts = [
         PurePath(model).name,
-        " \N{MULTIPLICATION SIGN} ".join(f"{axis}={size}" for axis, size in mesh.axes if size > 1),
-        mesh.size("dp") > 1 and f"ZeRO-{parallel['zero']}",
+        " \N{MULTIPLICATION SIGN} ".join(f"{axis}={size}" for axis, size in mesh.sizes if size > 1),
+        mesh.data_ranks > 1 and f"ZeRO-{parallel['zero']}",
         mesh.size("tp") > 1 and parallel["sequence"] and "sequence parallel",
         mesh.size("pp") > 1 and f"{parallel['schedule']} schedule",
         memory["recompute"] != "none" and f"{memory['recompute']} recompute",

@@ -76,8 +76,10 @@ def _share_leaving(row: Collective, mesh: Mesh, node: int) -> float:
         successor = min(row.peers, key=lambda stage: (stage < row.stage, stage))
         shift, ranks = (successor - row.stage) * width, range(first, first + min(width, node))
         return sum(rank // node != (rank + shift) // node for rank in ranks) / len(ranks)
-    names = [name for name, _ in mesh.axes]
-    stride = row.stride * math.prod(map(mesh.size, names[names.index(row.axis) + 1 :]))
+    stride = row.stride * mesh.stride(row.axis)
+    if row.kind == "all_to_all":  # Each other rank gets an equal part.
+        members = max(1, min(row.ranks, node // stride))
+        return (row.ranks - members) / (row.ranks - 1)
     return _ring_share(first % node, width, row.ranks, stride, node)
 
 

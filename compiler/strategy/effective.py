@@ -14,7 +14,7 @@ from shardwright.ir.strategy import Strategy
 
 def parallel_settings(strategy: Strategy) -> dict[str, Any]:
     return {
-        **dict(strategy.mesh.axes),
+        **dict(strategy.mesh.sizes),
         "zero": strategy.zero,
         "zero_group": strategy.zero_group,
         "keep_whole": strategy.keep_whole,

@@ -135,8 +135,9 @@ def _deepest(name: str, stages: _Stages) -> tuple[int, Location] | None:
 
 def _group(settings: Settings, highest_stage: int) -> int | None:
     key = "parallel.zero_group"
-    group, dp = settings[key], settings["parallel.dp"]
-    if group is None or settings.is_switched_off("parallel.dp"):
+    group, cp = settings[key], settings["parallel.cp"]
+    dp = settings["parallel.dp"] * cp
+    if group is None or (settings.is_switched_off("parallel.dp") and cp == 1):
         return None
     if highest_stage == 0:
         if settings.is_overridden(_STAGE):
@@ -149,11 +150,12 @@ def _group(settings: Settings, highest_stage: int) -> int | None:
         )
     if dp % group:
         divisors = [size for size in range(1, dp + 1) if dp % size == 0]
+        ranks = "dp * cp" if cp > 1 else "dp"
         raise settings.error(
-            f"dp={dp} does not divide into ZeRO groups of {group}",
+            f"{ranks}={dp} does not divide into ZeRO groups of {group}",
             key,
             "parallel.dp",
-            help=f"make the group {either(divisors)}, or dp a multiple of {group}",
+            help=f"make the group {either(divisors)}, or {ranks} a multiple of {group}",
         )
     return None if group == dp else group
 

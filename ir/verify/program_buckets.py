@@ -41,7 +41,7 @@ def _check_contents(graph: Graph, stage: FlatStage) -> None:
     calls = {graph.calls[index].name for index in stage.calls}
     for bucket in stage.stage.buckets:
         place = f"stage {stage.index}, bucket `{bucket.name}`"
-        dp = graph.mesh.size("dp")
+        dp = graph.mesh.data_ranks
         if bucket.zero not in range(4) or (bucket.zero and dp == 1):
             raise VerificationError(f"{place}: there is no ZeRO {bucket.zero} with dp={dp}")
         group = bucket.group

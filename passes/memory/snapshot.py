@@ -22,7 +22,7 @@ def snapshot_bytes(program: Program, stage: Stage, moments: int) -> int:
         largest = max((p.type.numel for p in parameters if p and p.role != "buffer"), default=0)
         holders = (index for index, held_there in enumerate(names) if bucket.name in held_there)
         elements = size.slice + moments * min(size.slice, size.trained)
-        replicas = graph.mesh.size("dp") // size.owners, tuple(holders)
+        replicas = graph.mesh.data_ranks // size.owners, tuple(holders)
         held[replicas].append((elements, min(largest + ALIGNMENT, size.slice, LARGEST_PAGE)))
 
     # Replicas divide their pieces, evenly but for one. With tp, the unsplit ones are a second lot.

@@ -26,9 +26,7 @@ class Network:
     """Whether moving bytes stops the compute, as on a CPU."""
 
     def along(self, axis: str) -> Group:
-        names = [name for name, _ in self.mesh.axes]
-        inner = names[names.index(axis) + 1 :] if axis in names else []
-        return Group(self.mesh.size(axis), math.prod(map(self.mesh.size, inner)))
+        return Group(self.mesh.size(axis), self.mesh.stride(axis))
 
     def seconds(self, transfer: Transfer) -> float:
         """Of any collective in a Program."""
@@ -58,6 +56,9 @@ class Network:
         # A ring leaves each node once, however many of its members are there.
         members = max(1, min(group.size, node // group.stride))
         inside = self._within(sent, hops) if members > 1 else 0.0
+        if kind == "all_to_all":  # No ring: each part goes straight to its rank.
+            inside = self._within(nbytes * (members - 1) / group.size, hops) if inside else 0.0
+            return max(inside, self._across(nbytes * (1 - members / group.size) * node, hops))
         medium = "inter_node_ring" if self.rates.hardware.inter_node_ring_gb_s else "inter_node"
         return rounds * max(inside, self._across(sent * node / members, hops, medium))
 

@@ -38,7 +38,7 @@ class Zero(Pass[Program, Program]):
 
     def apply(self, program: Program) -> Program:
         graph = program.graph
-        dp = graph.mesh.size("dp")
+        dp = graph.mesh.data_ranks
         model = Bucket(
             "",
             (),

@@ -54,7 +54,7 @@ def _brackets(bucket: Bucket, dp: int) -> Iterator[Bracket]:
 
 
 def insert_brackets(graph: Graph, stage: Stage, shared: Sequence[Bucket]) -> Stage:
-    dp = graph.mesh.size("dp")
+    dp = graph.mesh.data_ranks
     owned = [b for b in stage.buckets if b not in shared and applies(graph, "start_load", b)]
     stages_with: dict[Bracket, set[int]] = defaultdict(set)
     for bucket in owned:

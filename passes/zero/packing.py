@@ -63,7 +63,7 @@ class Packing:
         """Vectors that move once in a step would each pay a collective's latency for a few kB."""
         types = (self.graph.parameters[name].type for name in bucket.parameters)
         return (
-            self.graph.mesh.size("dp") > 1
+            self.graph.mesh.data_ranks > 1
             and not (bucket.transient_weights or bucket.transient_grads)
             and all(len(type.shape) < 2 for type in types)
         )
@@ -122,7 +122,7 @@ class Packing:
         return dict(sorted(groups.items(), key=lambda item: (-item[0][0], item[0][1].itemsize)))
 
     def _stage(self, parameter: str) -> int:
-        if (self.model.group or self.graph.mesh.size("dp")) == 1:
+        if (self.model.group or self.graph.mesh.data_ranks) == 1:
             return 0
         stated = stated_module(parameter, self.stages)
         return self.model.zero if stated is None else self.stages[stated]
