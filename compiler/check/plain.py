@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwright.backends.runtime.optimizer import parameter_rules
@@ -15,17 +14,17 @@ from shardwright.backends.runtime.schedule import learning_rate
 from shardwright.compiler.check import dropout
 from shardwright.compiler.check.boundaries import Boundary, find_boundaries
 from shardwright.compiler.check.measure import Key, Sample, Trial, Values, norm
-from shardwright.compiler.check.messages import Tokens
 from shardwright.compiler.check.plan import Plan
 from shardwright.compiler.check.rounding import Rounding
 from shardwright.compiler.check.taps import Taps
 from shardwright.compiler.models import load_model
 from shardwright.compiler.models.tensors import list_tensors
+from shardwright.compiler.task import Fields, task_of
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.operators import IGNORED_TARGET
 from shardwright.ir.torch_internals import TorchDispatchMode
 
-Batch = Mapping[Sample, Tokens]
+Batch = Mapping[Sample, Fields]
 """All of a step's micro-batches."""
 Mode = AbstractContextManager[Any] | None
 """What the forward runs under."""
@@ -43,6 +42,7 @@ class Plain:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._model = load_model(plan.model, plan.model_folder)
+        self._task = task_of(plan.settings)
         self._named = list_tensors(self._model.module)
         self._refuse_another_model()
         self.tensors = {named.name: named.tensor for named in self._named}
@@ -82,11 +82,12 @@ class Plain:
 
     def run(self, batch: Batch, forward_mode: Mode = None) -> Values:
         """The forward and backward of one step, with everything that is compared."""
-        tokens = max(sum(int((each.targets != IGNORED_TARGET).sum()) for each in batch.values()), 1)
+        tokens = sum(map(self._task.weight, batch.values())) or 1
         values: Values = {}
+        masks_documents = self._plan.settings["data"].get("mask_documents")
+        run = self._run_apart if masks_documents else self._run_together
         with torch.enable_grad(), dropout.without_dropout(dropout.IN_MODEL):
             for sample, micro_batch in batch.items():
-                run = self._run_together if micro_batch.documents is None else self._run_apart
                 values.update(run(sample, micro_batch, tokens, forward_mode))
         losses = [values[self._loss_key(sample)] for sample in batch]
         gradients = []
@@ -98,41 +99,38 @@ class Plain:
         values[Key("gradient norm")] = torch.tensor(gradients, dtype=torch.float64).norm()
         return values
 
-    def _run_together(self, sample: Sample, batch: Tokens, count: int, mode: Mode) -> Values:
+    def _run_together(self, sample: Sample, batch: Fields, count: float, mode: Mode) -> Values:
         return self._differentiate(sample, batch, Taps(*self._watched(sample)), count, mode)
 
-    def _run_apart(self, sample: Sample, batch: Tokens, count: int, mode: Mode) -> Values:
+    def _run_apart(self, sample: Sample, batch: Fields, count: float, mode: Mode) -> Values:
         """Each document alone. Their values are put side by side, as the program has them."""
         module, boundaries = self._watched(sample)
-        by_token = [b for b in boundaries if b.type.global_shape[:2] == batch.ids.shape]
+        by_token = [b for b in boundaries if b.type.global_shape[:2] == batch["ids"].shape]
         parts: dict[Key, list[Tensor]] = defaultdict(list)
-        for document in batch.apart():
-            taps = Taps(module, by_token, document.ids.shape)
+        for document in _documents(batch):
+            taps = Taps(module, by_token, document["ids"].shape)
             for key, value in self._differentiate(sample, document, taps, count, mode).items():
                 parts[key].append(value)
         losses = parts.pop(self._loss_key(sample))
         values = {
-            key: torch.cat(each, 1).reshape(*batch.ids.shape, *each[0].shape[2:])
+            key: torch.cat(each, 1).reshape(*batch["ids"].shape, *each[0].shape[2:])
             for key, each in parts.items()
             if len(each) == len(losses)
         }
         return values | {self._loss_key(sample): torch.stack(losses).sum()}
 
     def _differentiate(
-        self, sample: Sample, batch: Tokens, taps: Taps, count: int, mode: Mode
+        self, sample: Sample, batch: Fields, taps: Taps, count: float, mode: Mode
     ) -> Values:
-        """`count` is the number of targets in the whole step."""
+        """`count` is the weight of the whole step."""
         with taps, mode or nullcontext():
-            logits = self._model.forward(batch.ids)
-        logits, targets = (
-            logits.flatten(0, 1).to(torch.get_default_dtype()),
-            batch.targets.flatten(),
-        )
-        loss = objective = F.cross_entropy(logits, targets, reduction="sum")
+            outputs = self._task.run(self._model, batch)
+        outputs = tuple(output.to(torch.get_default_dtype()) for output in outputs)
+        loss = objective = self._task.plain_loss(outputs, batch)
         if z_loss := self._plan.settings["train"]["z_loss"]:
-            log_sums = logits.logsumexp(-1)[targets != IGNORED_TARGET]
+            log_sums = outputs[0].logsumexp(-1)[batch["targets"] != IGNORED_TARGET]
             objective = loss + z_loss * log_sums.square().sum()
-        del logits
+        del outputs
         if objective.requires_grad:
             (objective / count).backward()
         return {self._loss_key(sample): loss.detach(), **dict(taps.values(sample))}
@@ -226,6 +224,14 @@ class Plain:
         self._optimizers[name].param_groups[0]["lr"] = lr_scale * rate
         self._optimizers[name].step()
         parameter.grad = None
+
+
+def _documents(batch: Fields) -> Iterator[Fields]:
+    """Each document as a batch of its own, in order."""
+    for row, documents in enumerate(batch["documents"]):
+        lengths = documents.unique_consecutive(return_counts=True)[1].tolist()
+        ids, targets = (batch[name][row, None].split(lengths, 1) for name in ("ids", "targets"))
+        yield from ({"ids": i, "targets": t} for i, t in zip(ids, targets, strict=True))
 
 
 def _widen(value: Any) -> Any:

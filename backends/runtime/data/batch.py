@@ -1,6 +1,8 @@
 """One rank's part of a step, on its device."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -8,12 +10,17 @@ from torch import Tensor
 from ..mesh import Mesh
 from ..seeds import Seeds
 
+ROWS = ("ids", "targets", "documents", "positions")
+"""The fields of a causal language model's batch, which travel as one tensor."""
+
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """Named tensors: `batch["name"]` is any of them. One of `ROWS` that it lacks is None."""
+
     index: int
-    ids: Tensor
-    targets: Tensor
+    ids: Tensor | None
+    targets: Tensor | None
     """-100 where the loss does not count."""
     key: tuple[int, int, int]
     """The seed, the step, and this micro-batch's number among those of all ranks."""
@@ -21,40 +28,62 @@ class MicroBatch:
     """With `data.mask_documents`: which of its sample's documents each position is in, from 0."""
     positions: Tensor | None = None
     """With `data.mask_documents`: the place within that document."""
+    others: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Tensor], index: int, key: tuple[int, int, int]) -> Self:
+        others = dict(fields)
+        ids, targets, documents, positions = (others.pop(name, None) for name in ROWS)
+        return cls(index, ids, targets, key, documents, positions, others)
+
+    @property
+    def fields(self) -> dict[str, Tensor]:
+        rows = {name: row for name in ROWS if (row := getattr(self, name)) is not None}
+        return {**rows, **self.others}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.fields[name]
 
     def seeds(self, call: int) -> Seeds:
-        return Seeds(self.ids.device, (*self.key, call))
+        return Seeds(next(iter(self.fields.values())).device, (*self.key, call))
+
+
+Staged = Tensor | Mapping[str, Tensor]
+"""A rank's part of a step, on the host: named tensors of [micro-batches, samples, ...], or the
+first two or all of `ROWS` in one tensor of [fields, micro-batches, samples, seq_len]."""
 
 
 class Batch:
-    """Made from host `tokens` of [fields, micro-batches, samples, seq_len].
+    """Plain `tokens` of [micro-batches, samples, seq_len + 1] stand for ids and targets.
 
-    The fields are ids and targets, and may go on with documents and positions. Plain tokens of
-    [micro-batches, samples, seq_len + 1] give the first two. `counted` is the number of unmasked
-    targets on all data-parallel ranks, if any can be masked.
+    `counted` is the number of unmasked targets on all data-parallel ranks, if any can be masked.
     """
 
     def __init__(
-        self, mesh: Mesh, tokens: Tensor, *, seed: int, step: int, counted: int | None = None
+        self, mesh: Mesh, tokens: Staged, *, seed: int, step: int, counted: float | None = None
     ) -> None:
-        dp = mesh["dp"]
-        if tokens.ndim == 3:
-            tokens = torch.stack([tokens[..., :-1], tokens[..., 1:]])
+        dp, device = mesh["dp"], mesh.device
         # The allocator for pinned memory reuses a block only once its copy has finished.
-        ids, targets, *others = staged(tokens, mesh.device).to(mesh.device, non_blocking=True)
+        if isinstance(tokens, Tensor):
+            if tokens.ndim == 3:
+                tokens = torch.stack([tokens[..., :-1], tokens[..., 1:]])
+            fields = named(staged(tokens, device).to(device, non_blocking=True))
+        else:
+            fields = {
+                name: staged(tensor, device, tensor.dtype).to(device, non_blocking=True)
+                for name, tensor in tokens.items()
+            }
         self._micro_batches = [
-            MicroBatch(
+            MicroBatch.of(
+                {name: tensor[index] for name, tensor in fields.items()},
                 index,
-                ids[index],
-                targets[index],
                 (seed, step, index * dp.size + dp.index),
-                *(field[index] for field in others),
             )
-            for index in range(len(ids))
+            for index in range(len(next(iter(fields.values()))))
         ]
-        self.tokens = dp.size * targets.numel() if counted is None else counted
-        """The step's unmasked targets over all ranks."""
-        self.loss_scale = 1 / max(self.tokens, 1)  # With no target, the loss is 0 and not 0 / 0.
+        self.tokens = dp.size * fields["targets"].numel() if counted is None else counted
+        """What the step's loss is a mean over: the unmasked targets of all ranks."""
+        self.loss_scale = 1 / (self.tokens or 1)  # With no target, the loss is 0 and not 0 / 0.
 
     def __getitem__(self, index: int) -> MicroBatch:
         return self._micro_batches[index]
@@ -63,9 +92,26 @@ class Batch:
         return len(self._micro_batches)
 
 
-def staged(tokens: Tensor, device: torch.device) -> Tensor:
-    """Contiguous int64 on the host, from where a GPU can fetch them while the host goes on."""
+def named(fields: Staged) -> Mapping[str, Tensor]:
+    return dict(zip(ROWS, fields, strict=False)) if isinstance(fields, Tensor) else fields
+
+
+def staged(tokens: Tensor, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Contiguous on the host, from where a GPU can fetch them while the host goes on."""
     pinned = device.type == "cuda"
-    if pinned and tokens.dtype == torch.int64 and tokens.is_contiguous() and tokens.is_pinned():
+    if pinned and tokens.dtype == dtype and tokens.is_contiguous() and tokens.is_pinned():
         return tokens
-    return torch.empty(tokens.shape, dtype=torch.int64, pin_memory=pinned).copy_(tokens)
+    return torch.empty(tokens.shape, dtype=dtype, pin_memory=pinned).copy_(tokens)
+
+
+def stacked(
+    samples: Sequence[Mapping[str, Tensor]], micro_batch: int, device: torch.device
+) -> dict[str, Tensor]:
+    """Samples of named tensors, staged in micro-batches."""
+    fields = {}
+    for name, first in samples[0].items():
+        shape, pinned = (len(samples), *first.shape), device.type == "cuda"
+        rows = torch.empty(shape, dtype=first.dtype, pin_memory=pinned)
+        torch.stack([sample[name] for sample in samples], out=rows)
+        fields[name] = rows.unflatten(0, (-1, micro_batch))
+    return fields
