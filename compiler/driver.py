@@ -29,8 +29,8 @@ from shardwright.compiler.report import REPORT
 from shardwright.compiler.report.plan import describe_plan
 from shardwright.compiler.strategy import effective_config, record_strategy, resolve_strategy
 from shardwright.compiler.strategy.watch import check_watch
-from shardwright.compiler.task import vocabulary, with_loss
-from shardwright.compiler.tracing import trace_model
+from shardwright.compiler.task import load_task
+from shardwright.compiler.tracing import trace_task
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.strategy import Strategy
 from shardwright.ir.text import format_ir
@@ -55,6 +55,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
         check_output(out, force)
         imports = load_imports(config.model.imports)
         model = load_model(config.model, loaded.folder, config.data.tokenizer)
+        task = load_task(config)
         plan = None
         if config.parallel.auto:
             plan = plan_model(loaded, model, imports, rows=1)
@@ -62,24 +63,21 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
             config = loaded.config
         strategy = resolve_strategy(loaded, model.module)
         launch = launch_files(config, describe_job(config, model.name, strategy))
-        traced = trace_model(
-            model, imports, strategy, config.train.micro_batch, config.train.seq_len
-        )
-        vocab = vocabulary(traced)
+        objective = trace_task(model, task, imports, strategy, config.train.micro_batch)
         lowered = lower(
-            with_loss(traced),
+            objective.graph,
             replace(strategy, rules=imports.rules),
             lambda overrides: resolve_strategy(loaded.with_overrides(overrides), model.module),
         )
 
         data = prepare_data(
             config,
-            vocab=vocab,
+            vocab=objective.vocab,
             model_tokenizer=model.tokenizer,
             scratch=Path(scratch),
             folder=loaded.folder,
         )
-        layout = describe_layout(lowered.program, vocab, model.entries)
+        layout = describe_layout(lowered.program, objective.vocab, model.entries)
         layout["tight_heap"] = needs_tight_heap(lowered.strategy, lowered.memory)
         if lowered.strategy.device == "cpu":
             for index, stage in enumerate(layout["stages"]):

@@ -5,7 +5,9 @@ from functools import partial
 from shardwright.compiler.evaluation import check_eval_mode
 from shardwright.compiler.imports import Imports, check_operators
 from shardwright.compiler.models import Model
-from shardwright.compiler.trace import trace
+from shardwright.compiler.task import Objective, Task, causal_lm
+from shardwright.compiler.trace.capture import capture
+from shardwright.compiler.trace.lower import lower
 from shardwright.compiler.trace.watch import marking_outputs
 from shardwright.ir.graph import Graph
 from shardwright.ir.strategy import DTYPES, Strategy
@@ -14,8 +16,25 @@ from shardwright.ir.strategy import DTYPES, Strategy
 def trace_model(
     model: Model, imports: Imports, strategy: Strategy, samples: int, positions: int
 ) -> Graph:
-    shape, dtype = (samples, positions), DTYPES[strategy.precision]
-    run = partial(trace, model.forward, model.module, shape, model.buffer_values, dtype)
+    """The graph of a causal language model, up to its logits."""
+    task = causal_lm({"train": {"seq_len": positions}})
+    return _trace(model, task, imports, strategy, samples)
+
+
+def trace_task(
+    model: Model, task: Task, imports: Imports, strategy: Strategy, samples: int
+) -> Objective:
+    return task.objective(_trace(model, task, imports, strategy, samples), model)
+
+
+def _trace(model: Model, task: Task, imports: Imports, strategy: Strategy, samples: int) -> Graph:
+    forward, fields = partial(task.run, model), task.batch_types(samples)
+    dtype = DTYPES[strategy.precision]
+
+    def run() -> Graph:
+        captured = capture(forward, model.module, fields, model.buffer_values, dtype)
+        return lower(captured, model.module)
+
     with marking_outputs(model.module, strategy.watch):
         traced = run()
         if strategy.evaluates:

@@ -18,6 +18,9 @@ or buffer, an output of the graph's constants, or a number that differs between 
 DOCUMENT_FIELDS = frozenset({"documents", "positions"})
 """Of a micro-batch with masked documents: which one each token is in, and its place there."""
 
+TOKEN_FIELDS = frozenset({"ids", "targets", *DOCUMENT_FIELDS})
+"""The fields that a micro-batch has as attributes. It gives any other as `batch[name]`."""
+
 CONVERSIONS: dict[tuple[object, object], str] = {
     (REPLICATE, COPY): "copy_to",
     (PARTIAL, REPLICATE): "all_reduce",

@@ -247,7 +247,9 @@ SPELLINGS: dict[str, Spelling] = {
     "weight": _entry("w"),
     "scalar": _entry("scalars"),
     "constant": _entry("constants"),
-    "batch": lambda op, name: Expr(f"batch.{name}"),
+    "batch": lambda op, name: Expr(
+        f"batch.{name}" if name in operators.TOKEN_FIELDS else f"batch[{literal(name).text}]"
+    ),
     "bitcast": lambda op, x, dtype: call(f"{x.at(ATOM)}.contiguous().view", dtype),
     "view_as_complex": lambda op, x: call("torch.complex", Expr(f"*{x.at(ATOM)}.unbind(-1)")),
     "_softmax_backward_data": function("aten._softmax_backward_data"),

@@ -45,11 +45,12 @@ class Activations(dict[int | str, Any]):
 
     def start_offload(self, call: int | str, batch: MicroBatch) -> None:
         numbers: dict[UntypedStorage, int] = {}
+        staying = {tensor.untyped_storage() for tensor in batch.fields.values()}
 
         def describe(tensor: Any) -> Any:
             if not isinstance(tensor, Tensor) or not tensor.ndim:  # seeds may be on the host
                 return tensor
-            if tensor.untyped_storage() is batch.ids.untyped_storage():  # which stays anyway
+            if tensor.untyped_storage() in staying:
                 return tensor
             number = numbers.setdefault(tensor.untyped_storage(), len(numbers))
             layout = tensor.storage_offset(), tensor.shape, tensor.stride()

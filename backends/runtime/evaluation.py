@@ -31,7 +31,7 @@ class Evaluation:
 
     def loss(self) -> float:
         """The mean over the counted targets of all held-out batches, however those are filled."""
-        mesh, tokens = self._mesh, 0
+        mesh, tokens = self._mesh, 0.0
         total = torch.zeros(1, dtype=torch.float64, device=mesh.device)
         for batch in self._state.loader.held_out():
             loss = self._stage.step(batch)

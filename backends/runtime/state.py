@@ -28,7 +28,7 @@ class State:
     loader: Loader
     step: int = 0
     """The last finished step."""
-    tokens: int = 0
+    tokens: float = 0
     """Target tokens in all finished steps."""
     extra: dict[str, Any] = field(default_factory=dict)
     """JSON that a checkpoint stores and restores. It must be the same on every rank."""

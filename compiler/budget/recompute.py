@@ -38,7 +38,7 @@ def with_loss_chunk(graph: Graph, strategy: Strategy) -> Strategy:
 
 def _batch_shape(graph: Graph) -> tuple[int, ...]:
     ops = graph.block_of(graph.calls[-1]).forward.ops
-    return next(op.result.shape for op in ops if op.kind == "batch")
+    return next(op.result.shape for op in ops if op.kind == "batch" and op.args[0] == "targets")
 
 
 def default_chunk(graph: Graph) -> int | None:

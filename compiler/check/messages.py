@@ -1,7 +1,6 @@
 """What passes between `check` and the ranks. A rank pauses, answers requests, and goes on."""
 
 import pickle
-from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
@@ -41,22 +40,6 @@ class LossScale(NamedTuple):
 
     value: float = 1.0
     can_fall: bool = False
-
-
-class Tokens(NamedTuple):
-    """A micro-batch."""
-
-    ids: Tensor
-    targets: Tensor
-    documents: Tensor | None = None
-    """Which one each position is in, if they are masked from each other."""
-
-    def apart(self) -> Iterator["Tokens"]:
-        """Each document as a batch of its own, in order."""
-        assert self.documents is not None
-        for ids, targets, documents in zip(self.ids, self.targets, self.documents, strict=True):
-            lengths = documents.unique_consecutive(return_counts=True)[1].tolist()
-            yield from map(Tokens, ids[None].split(lengths, 1), targets[None].split(lengths, 1))
 
 
 class Piece(NamedTuple):

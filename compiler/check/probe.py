@@ -31,7 +31,6 @@ from shardwright.compiler.check.messages import (
     Point,
     Record,
     Refusal,
-    Tokens,
 )
 from shardwright.ir.autocast import widened
 
@@ -98,7 +97,7 @@ class Probe:
 
     def _step(self, step: Callable[..., Any], stage: Any, batch: Any) -> Any:
         self._records.clear()
-        tokens = [_tokens(batch[index]) for index in range(len(batch))]
+        tokens = [_fields(batch[index]) for index in range(len(batch))]
         scale = LossScale()
         if scaler := getattr(stage.optimizer, "loss_scale", None):
             scale = LossScale(float(scaler.value), scaler.can_fall(float(scaler.value)))
@@ -144,9 +143,10 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _tokens(micro_batch: Any) -> Tokens:
-    fields = (getattr(micro_batch, name, None) for name in Tokens._fields)
-    return Tokens(*(_copy(field) for field in fields if field is not None))
+def _fields(micro_batch: Any) -> dict[str, Tensor]:
+    """The programs of earlier releases have attributes alone."""
+    fields = getattr(micro_batch, "fields", vars(micro_batch))
+    return {n: t.to("cpu", copy=True) for n, t in fields.items() if isinstance(t, Tensor)}
 
 
 def _is_stale(bucket: Any) -> bool:

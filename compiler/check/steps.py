@@ -25,12 +25,13 @@ from shardwright.compiler.check.measure import (
     measure,
     norm,
 )
-from shardwright.compiler.check.messages import LossScale, Piece, Record, Tokens
+from shardwright.compiler.check.messages import LossScale, Piece, Record
 from shardwright.compiler.check.plain import Plain
 from shardwright.compiler.check.plan import PHASES, Plan, read_plan
 from shardwright.compiler.check.report import Report
 from shardwright.compiler.check.resources import choose_device, require_memory
 from shardwright.compiler.launch import start_in_background
+from shardwright.compiler.task import Fields
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.graph import Phase
 from shardwright.ir.types import PARTIAL, Shard, TensorType
@@ -150,13 +151,13 @@ class _Comparison:
             if buckets:
                 raise self._report.stale_weights(buckets[0], rank, self._step)
 
-    def _next_batch(self) -> dict[Sample, Tokens]:
+    def _next_batch(self) -> dict[Sample, Fields]:
         plan = self._plan
         orders = plan.result_counts(), plan.watched, plan.has_dropout
         batches = self._job.run_to("batch", max(self._timeout or 0, START_SECONDS), orders)
         if self._step == 1:
             self._plain.start_from(self._starting_values)
-        batch: dict[Sample, Tokens] = {}
+        batch: dict[Sample, Fields] = {}
         _, self._scale = batches[0]
         for place, (micro_batches, _) in zip(self._places, batches, strict=True):
             for index, tokens in enumerate(micro_batches):

@@ -40,8 +40,8 @@ class Model:
     """For people to read."""
     module: nn.Module
     """On the meta device, in training mode, with fp32 parameters."""
-    forward: Callable[[torch.Tensor], torch.Tensor]
-    """From token ids to logits."""
+    forward: Callable[..., torch.Tensor]
+    """From a task's inputs, such as token ids, to logits."""
     pretrained: bool
     """Whether its parameters start from a file."""
     tokenizer: str | None
@@ -78,7 +78,7 @@ def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) 
     return Model(
         name=built.name,
         module=module,
-        forward=lambda ids: _logits(forward(ids)),
+        forward=lambda *inputs: _logits(forward(*inputs)),
         pretrained=saved is not None,
         tokenizer=str(built.tokenizer) if built.tokenizer else None,
         max_positions=built.max_positions,

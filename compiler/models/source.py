@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from shardwright.compiler.models.tape import Tape
@@ -17,7 +16,7 @@ class Constructed:
     name: str
     module: nn.Module
     tape: Tape
-    forward: Callable[[torch.Tensor], object]
+    forward: Callable[..., object]
     weights: Path | None = None
     """Its own pretrained weights."""
     rename: Callable[[Iterable[str]], dict[str, str]] | None = None

@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import Any
 
 import hydra.utils
-import torch
 from torch import nn
 
 from shardwright.backends.runtime.kinds import is_whole_float
@@ -55,9 +54,9 @@ def construct_user_module(settings: Mapping[str, Any], folder: Path) -> Construc
         raise UserError(message, key=_KEY)
     _use_plain_layers(module)
 
-    def forward(ids: torch.Tensor) -> object:
+    def forward(*args: Any, **kwargs: Any) -> object:
         with imports:
-            return module(ids)
+            return module(*args, **kwargs)
 
     return Constructed(name=target, module=module, tape=tape, forward=forward)
 

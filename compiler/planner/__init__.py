@@ -20,8 +20,8 @@ from shardwright.compiler.planner.search import Search
 from shardwright.compiler.planner.space import Space, freeing
 from shardwright.compiler.prediction import as_used, predict_step
 from shardwright.compiler.strategy import resolve_strategy
-from shardwright.compiler.task import with_loss
-from shardwright.compiler.tracing import trace_model
+from shardwright.compiler.task import load_task
+from shardwright.compiler.tracing import trace_task
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.strategy import Strategy
 
@@ -44,8 +44,8 @@ def plan_config(loaded: LoadedConfig, *, rows: int, free: bool = False) -> Plan:
 
 def plan_model(loaded: LoadedConfig, model: Model, imports: Imports, *, rows: int) -> Plan:
     space, tally = Space(loaded, model.module), Tally()
-    positions = loaded.config.train.seq_len
-    graphs = Graphs(lambda n, asked: with_loss(trace_model(model, imports, asked, n, positions)))
+    task = load_task(loaded.config)
+    graphs = Graphs(lambda n, asked: trace_task(model, task, imports, asked, n).graph)
     cluster, limit = with_nominal_speeds(loaded.config.cluster), Limit.of(loaded.config)
 
     @cache

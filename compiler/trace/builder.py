@@ -30,8 +30,8 @@ aten = torch.ops.aten
 MAX_LITERAL = 65536
 """The most elements that a tensor written into the program's source may have."""
 
-TOKEN_IDS = "the token ids"
-"""Of all the reasons why a value varies, the one that explains most."""
+INPUTS = TOKEN_IDS, BATCH = "the token ids", "the batch"
+"""Of all the reasons why a value varies, those that explain most."""
 
 _CPU = torch.device("cpu")
 _SHAPE_ONLY_OPERAND = {
@@ -99,7 +99,7 @@ class Builder:
         node = self.graph.call_function(target, tuple(args), dict(kwargs))
         inputs = [source.meta for source in data_inputs(node)]
         reasons = [meta["varies"] for meta in inputs if meta["varies"]]
-        varies = TOKEN_IDS if TOKEN_IDS in reasons else next(iter(reasons), None)
+        varies = min(reasons, key=lambda reason: reason not in INPUTS, default=None)
         if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
             varies = varies or "random numbers"
         gradient = (

@@ -10,7 +10,7 @@ import torch
 from torch import fx, nn
 
 from shardwright.compiler.trace import functions, operators, private, state
-from shardwright.compiler.trace.builder import TOKEN_IDS, Builder
+from shardwright.compiler.trace.builder import BATCH, TOKEN_IDS, Builder
 from shardwright.compiler.trace.recorder import Recorder
 from shardwright.compiler.trace.source import Stack
 from shardwright.compiler.trace.tensor import Traced
@@ -18,6 +18,7 @@ from shardwright.ir.diagnostics import UserError
 from shardwright.ir.types import TensorType
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
+OnBatch = Callable[[Mapping[str, torch.Tensor]], tuple[torch.Tensor, ...]]
 
 
 def trace_fx(
@@ -27,41 +28,60 @@ def trace_fx(
     buffer_values: Mapping[str, torch.Tensor] | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> fx.Graph:
-    """The functional ATen graph of `forward(ids)`, for token ids of the given shape.
+    """`capture` for `forward(ids)`, which takes token ids of the given shape to logits."""
+
+    def run(batch: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor]:
+        return (check_logits(forward(batch["ids"]), shape),)
+
+    fields = {"ids": TensorType(tuple(shape), torch.int64)}
+    return capture(run, module, fields, buffer_values or {}, dtype)
+
+
+def capture(
+    forward: OnBatch,
+    module: nn.Module,
+    fields: Mapping[str, TensorType],
+    buffer_values: Mapping[str, torch.Tensor],
+    dtype: torch.dtype,
+) -> fx.Graph:
+    """The functional ATen graph of `forward(batch)`, for a micro-batch of these fields.
 
     The parameters and buffers of `module` are its `get_attr` nodes. `builder` lists what each
     node's `meta` holds.
     """
     state.refuse_backward_hooks(module)
-    record = partial(_record, forward, module, tuple(shape), buffer_values or {}, dtype)
+    record = partial(_record, forward, module, fields, buffer_values, dtype)
     with state.refuse_host_randomness(record):
         return record()
 
 
 def _record(
-    forward: Forward,
+    forward: OnBatch,
     module: nn.Module,
-    shape: tuple[int, ...],
+    fields: Mapping[str, TensorType],
     buffer_values: Mapping[str, torch.Tensor],
     dtype: torch.dtype,
 ) -> fx.Graph:
     builder = Builder(Stack(module, sys._getframe()))
     recorder = Recorder(builder, dtype)
-    ids = builder.source("placeholder", "ids", TensorType(shape, torch.int64), varies=TOKEN_IDS)
+    reason = TOKEN_IDS if "ids" in fields else BATCH
+    batch = {n: builder.source("placeholder", n, type, varies=reason) for n, type in fields.items()}
     state.declare_weights(recorder, module, buffer_values)
 
-    def run() -> fx.Node:
+    def run() -> tuple[fx.Node, ...]:
         with _blame_the_model(builder), _recording(recorder):
-            logits = forward(Traced.of(builder, ids))
-        _check_logits(logits, shape)
+            outputs = forward({name: Traced.of(builder, node) for name, node in batch.items()})
         builder.locate()
-        return recorder.adopt(logits).node
+        return tuple(recorder.adopt(output).node for output in outputs)
 
     with state.lend_weights(recorder, module):
         before = state.attributes(module)
-        logits = run()
-        state.refuse_carried_state(module, before, logits, run)
-    builder.graph.output(logits)
+        first, *others = run()
+        state.refuse_carried_state(module, before, first, lambda: run()[0])
+    builder.graph.output((first, *others) if others else first)
+    for node in batch.values():
+        if not node.users:
+            builder.graph.erase_node(node)
     return builder.graph
 
 
@@ -120,13 +140,13 @@ def _blame_the_model(builder: Builder) -> Iterator[None]:
         raise builder.refusal
 
 
-def _check_logits(logits: Any, shape: tuple[int, ...]) -> None:
+def check_logits(logits: Any, shape: tuple[int, ...]) -> torch.Tensor:
     if not isinstance(logits, torch.Tensor):
         found = f"a value of type {type(logits).__name__}"
     elif logits.ndim != 3 or logits.shape[:2] != shape or not logits.is_floating_point():
         found = f"a {logits.dtype} tensor of shape {list(logits.shape)}"
     else:
-        return
+        return logits
     raise UserError(
         f"the model returns {found}, not logits",
         key="model",

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwright.compiler.trace.builder import TOKEN_IDS
+from shardwright.compiler.trace.builder import INPUTS
 from shardwright.compiler.trace.tensor import Traced
 
 
@@ -25,7 +25,7 @@ def marking_outputs(root: nn.Module, paths: Collection[str]) -> Iterator[None]:
             return
         builder, node = tensor.builder, tensor.node
         builder.locate()
-        if builder.origin.module in paths and node.meta["varies"] == TOKEN_IDS:
+        if builder.origin.module in paths and node.meta["varies"] in INPUTS:
             tensor.slot.node = builder.add(watch, (node,), {}, node.meta["type"])
 
     with ExitStack() as hooks:

@@ -7,7 +7,6 @@ import torch
 from shardwright.ir.extents import DISK_BLOCK, Staging, extent, offloaded
 from shardwright.ir.footprint import constants_bytes
 from shardwright.ir.graph import Graph
-from shardwright.ir.operators import DOCUMENT_FIELDS
 from shardwright.ir.program import Bucket, Program, Stage, has_gradients
 from shardwright.ir.strategy import DeviceKind
 from shardwright.passes.memory.usage import Usage, kind_on
@@ -39,12 +38,11 @@ def resting_usage(
 
 
 def batch_bytes(program: Program) -> int:
-    loss = program.graph.block_of(program.graph.calls[-1])
-    tokens = max((op.result.type.nbytes for op in loss.ops() if op.kind == "batch"), default=0)
     ops = (op for block in program.graph.blocks.values() for op in block.forward.ops)
-    has_documents = any(op.kind == "batch" and op.args[0] in DOCUMENT_FIELDS for op in ops)
-    fields = {"ids", "targets", *(DOCUMENT_FIELDS if has_documents else ())}
-    return len(fields) * tokens * program.micro_batches
+    fields = {op.args[0]: op.result.type.nbytes for op in ops if op.kind == "batch"}
+    if "documents" in fields:  # They come with the positions, whether those are read or not.
+        fields.setdefault("positions", fields["documents"])
+    return sum(fields.values()) * program.micro_batches
 
 
 def model_state(graph: Graph, bucket: Bucket, moments: int) -> Counter[str]:

@@ -21,7 +21,6 @@ from ..errors import UsageError
 from .graphs import trace
 from .outside import Form, running
 
-_BATCH_FIELDS = ("ids", "targets", "documents", "positions")
 _HELD = frozenset({"dw", "seeds", "watch", "check"})
 """The arguments that have a state. A graph uses them through `outside` alone."""
 
@@ -72,7 +71,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def _as_input(name: str, value: Any) -> Any:
     """An argument, in a form that is the same for each layer and micro-batch."""
     if name == "batch":
-        return {field: getattr(value, field) for field in _BATCH_FIELDS}
+        return value.fields
     if name in ("w", "scalars", "constants"):
         return dict(sorted(value.items()))
     if isinstance(value, Tensor):  # Its strides are those of whichever block or link made it.

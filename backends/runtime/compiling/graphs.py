@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from ..data import MicroBatch
 from .outside import Site, describe
 from .stand_ins import Held, Recorder, blanked, filled, tensors_in
 
@@ -27,7 +28,7 @@ def trace(
         arguments = structure.unflatten(filled(fixed, tensors))
         arguments |= {name: Held(recorder, itemgetter(name)) for name in held}
         if "batch" in arguments:
-            arguments["batch"] = SimpleNamespace(**arguments["batch"])
+            arguments["batch"] = MicroBatch.of(arguments["batch"], 0, (0, 0, 0))
         results, returned.structure = pytree.tree_flatten(function(**arguments))
         returned.fixed = blanked(results)
         return tensors_in(results)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from ..seeds import derive
-from .source import Example, Key, Source
+from .source import Key, Sample, Source
 
 
 class Blend(Source):
@@ -27,10 +27,10 @@ class Blend(Source):
         scale = math.lcm(*(share.denominator for share in shares))
         self._sums = list(itertools.accumulate((int(s * scale) for s in shares), initial=0))
 
-    def example(self, index: int) -> Example:
+    def example(self, index: int) -> Sample:
         return self.draw(index, (), shuffle=False)
 
-    def draw(self, position: int, key: Key, shuffle: bool) -> Example:
+    def draw(self, position: int, key: Key, shuffle: bool) -> Sample:
         number, taken = self.locate(position)
         return self.sources[number].draw(taken, (*key, "source", number), shuffle)
 
@@ -64,10 +64,10 @@ class Part(Source):
         self.seq_len, self.samples = source.seq_len, stop - start
         self.scanned, self.masked = source.scanned, source.masked
 
-    def example(self, index: int) -> Example:
+    def example(self, index: int) -> Sample:
         return self._source.example(self._start + index)
 
-    def visit(self, index: int, key: Key) -> Example:
+    def visit(self, index: int, key: Key) -> Sample:
         return self._source.visit(self._start + index, key)
 
     def fingerprint(self) -> str:

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..errors import Problem
 from ..mesh import Mesh
-from .batch import Batch, staged
-from .source import IGNORED, PADDING, Example, Source
+from .batch import Batch, Staged, named, stacked, staged
+from .source import IGNORED, Example, Sample, Source, padding_like
 
 
 class Loader:
@@ -29,7 +28,7 @@ class Loader:
         self._mesh = mesh
         self._settings = settings
         self._train = settings["train"]
-        self._ahead: dict[int, Tensor] = {}
+        self._ahead: dict[int, Staged] = {}
         """By its position, so that a rollback passes it by."""
 
     def batch(self, step: int) -> Batch:
@@ -54,8 +53,10 @@ class Loader:
         if (source := self.corpus.held_out) is None:
             return
 
-        def example(index: int) -> Example:
-            return source.example(index) if index < source.samples else PADDING
+        def example(index: int) -> Sample:
+            return (
+                source.example(index) if index < source.samples else padding_like(source.example(0))
+            )
 
         size = self._train["global_batch"]
         for first in range(0, source.samples, size)[: self._settings["eval"]["batches"]]:
@@ -68,25 +69,27 @@ class Loader:
         """In data that was not scanned, one rank alone may meet a bad token."""
         return nullcontext() if source.scanned else self._mesh.together()
 
-    def _draw(self, position: int) -> Tensor:
+    def _draw(self, position: int) -> Staged:
         key, shuffle = (self._train["seed"],), self._settings["data"]["shuffle"]
         return self._read(self.corpus, position, lambda at: self.corpus.draw(at, key, shuffle))
 
-    def _read(self, source: Source, first: int, example: Callable[[int], Example]) -> Tensor:
+    def _read(self, source: Source, first: int, example: Callable[[int], Sample]) -> Staged:
         """This rank's fields. Micro-batches go to the data-parallel ranks in turn."""
         dp, train = self._mesh["dp"], self._train
         with_documents = self._settings["data"].get("mask_documents", False)
         mine = np.arange(train["global_batch"]).reshape(-1, dp.size, train["micro_batch"])
         mine = mine[:, dp.index]
-        examples = [example(first + int(offset)) for offset in mine.flat]
+        examples: list[Any] = [example(first + int(offset)) for offset in mine.flat]
+        if not isinstance(examples[0], Example):
+            return stacked(examples, train["micro_batch"], self._mesh.device)
         rows = np.stack([each.fields(source.seq_len, with_documents) for each in examples], axis=1)
         rows = rows.reshape(len(rows), *mine.shape, source.seq_len)
         return staged(torch.from_numpy(rows), self._mesh.device)
 
-    def _batch(self, fields: Tensor, step: int, masked: bool) -> Batch:
+    def _batch(self, fields: Staged, step: int, masked: bool) -> Batch:
         mesh, counted = self._mesh, None
         if masked:
-            counted = int(torch.count_nonzero(fields[1] != IGNORED))
+            counted = int(torch.count_nonzero(named(fields)["targets"] != IGNORED))
         if masked and mesh["dp"].size > 1:
             total = torch.tensor([counted], device=mesh.device)
             mesh.sum(total)

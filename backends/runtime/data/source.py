@@ -1,9 +1,12 @@
 """What the loader needs of data: numbered samples, and an order to take them in."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..seeds import derive
 
@@ -38,6 +41,16 @@ class Example(NamedTuple):
 
 PADDING = Example(*np.zeros((3, 0), np.int64))
 
+Sample = Example | Mapping[str, Tensor]
+"""Named tensors have the same shapes and dtypes in all samples of a source."""
+
+
+def padding_like(sample: Sample) -> Sample:
+    """A sample that adds nothing to the loss."""
+    if isinstance(sample, Example):
+        return PADDING
+    return {**sample, "targets": torch.full_like(sample["targets"], IGNORED)}
+
 
 class Source(ABC):
     seq_len: int
@@ -50,20 +63,20 @@ class Source(ABC):
     held_out: "Source | None" = None
 
     @abstractmethod
-    def example(self, index: int) -> Example: ...
+    def example(self, index: int) -> Sample: ...
 
     @abstractmethod
     def fingerprint(self) -> str:
         """Differs for data that gives other samples, and is the same wherever the data lies."""
 
-    def draw(self, position: int, key: Key, shuffle: bool) -> Example:
+    def draw(self, position: int, key: Key, shuffle: bool) -> Sample:
         """The sample at a position of the endless run of epochs."""
         epoch, index = divmod(position, self.samples)
         if shuffle:
             index = permute(index, self.samples, derive(*key, "epoch", epoch))
         return self.visit(index, (*key, epoch))
 
-    def visit(self, index: int, key: Key) -> Example:
+    def visit(self, index: int, key: Key) -> Sample:
         """`example`, for data that may differ from one seed or epoch to the next."""
         return self.example(index)
 

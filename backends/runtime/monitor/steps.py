@@ -67,7 +67,7 @@ class StepMeter:
             seconds, self._data_seconds, waited, plan.peak_bytes(), plan.planned_bytes or 0
         )
 
-    def figures(self, readings: np.ndarray, tokens: int) -> dict[str, float]:
+    def figures(self, readings: np.ndarray, tokens: float) -> dict[str, float]:
         """The step's metrics, from a row for each rank."""
         seconds, data, waits, peaks, plans = readings.T
         mesh, plan, step_seconds = self._mesh, self._plan, float(seconds[0])
