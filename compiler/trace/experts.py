@@ -1,0 +1,86 @@
+"""Traces a module that follows transformers' experts interface as one node.
+
+Its own forward loops over the tokens of each expert, whose number no trace can know.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, fx, nn
+
+from shardwright.compiler.trace.builder import TOKEN_IDS, Builder
+from shardwright.compiler.trace.recorder import Recorder
+from shardwright.compiler.trace.tensor import Traced
+from shardwright.ir.types import TensorType
+
+_INTERFACE = ("has_gate", "has_bias", "is_transposed", "down_proj")
+_OTHER_WAY = "apply it to the module's result, or use a model without it"
+
+
+def experts(*operands: Any, **options: Any) -> Tensor:
+    """The target of such a node. Its meta holds the graph of the `activation`."""
+    raise NotImplementedError("an `experts` node only stands for the module that it came from")
+
+
+@contextmanager
+def standing_in_for_experts(recorder: Recorder, root: nn.Module) -> Iterator[None]:
+    with ExitStack() as patches:
+        for module in root.modules():
+            if all(hasattr(module, name) for name in _INTERFACE):
+                forward = partial(_record, recorder, module, inspect.signature(module.forward))
+                patches.enter_context(patch.object(module, "forward", forward))
+        yield
+
+
+def _record(
+    recorder: Recorder, module: Any, signature: inspect.Signature, *args: Any, **kwargs: Any
+) -> Tensor:
+    builder = recorder.builder
+    x, chosen, weights = signature.bind(*args, **kwargs).args
+    if getattr(module, "has_post_expert_norm", False):
+        builder.refuse("each expert's result passes through a norm", help=_OTHER_WAY)
+    name = "gate_up_proj" if module.has_gate else "up_proj"
+    up, down = getattr(module, name), module.down_proj
+    up_bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    width = up.shape[2 if module.is_transposed else 1]
+    activate = module._apply_gate if module.has_gate else module.act_fn
+    activation = _record_activation(builder, activate, TensorType((1, width), up.dtype))
+
+    operands = x.to(up.dtype), chosen.long(), weights, up, down, up_bias
+    nodes = [None if operand is None else recorder.adopt(operand).node for operand in operands]
+    builder.locate()
+    options = {"transposed": True} if module.is_transposed else {}
+    shape = len(x), down.shape[2 if module.is_transposed else 1]
+    node = builder.add(experts, nodes, options, TensorType(shape, up.dtype))
+    node.meta["activation"] = activation
+    result: Tensor = Traced.of(builder, node if torch.is_grad_enabled() else builder.detach(node))
+    if module.has_bias:
+        result = result + _mixed_biases(module.down_proj_bias, chosen, weights)
+    return result.to(x.dtype)
+
+
+def _mixed_biases(biases: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Kept out of the operator, so that they are not added once for each rank that splits it."""
+    is_chosen = chosen.unsqueeze(-1) == torch.arange(len(biases))
+    return (is_chosen * weights.unsqueeze(-1)).sum(1).to(biases.dtype) @ biases
+
+
+def _record_activation(
+    builder: Builder, activate: Callable[[Tensor], Tensor], wide: TensorType
+) -> fx.Graph:
+    with builder.region() as graph:
+        given = builder.source("placeholder", "wide", wide, varies=TOKEN_IDS)
+        result = activate(Traced.of(builder, given)).to(wide.dtype)
+        assert isinstance(result, Traced)
+        graph.output(result.node)
+    if any(source.graph is not graph for node in graph.nodes for source in node.all_input_nodes):
+        builder.refuse(
+            "the experts' activation has parameters or buffers of its own",
+            help="use an activation without them, such as silu",
+        )
+    return graph

@@ -1,0 +1,5 @@
+"""Mixtures of experts: their balance loss, and their operator as the steps that a rank runs."""
+
+from shardwright.passes.experts.opening import OpenExperts
+
+__all__ = ["OpenExperts"]
