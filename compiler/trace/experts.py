@@ -57,7 +57,7 @@ def _record(
     options = {"transposed": True} if module.is_transposed else {}
     shape = len(x), down.shape[2 if module.is_transposed else 1]
     node = builder.add(experts, nodes, options, TensorType(shape, up.dtype))
-    node.meta["activation"] = activation
+    node.meta.update(activation=activation, name="mixed")
     result: Tensor = Traced.of(builder, node if torch.is_grad_enabled() else builder.detach(node))
     if module.has_bias:
         result = result + _mixed_biases(module.down_proj_bias, chosen, weights)
@@ -66,8 +66,8 @@ def _record(
 
 def _mixed_biases(biases: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """Kept out of the operator, so that they are not added once for each rank that splits it."""
-    is_chosen = chosen.unsqueeze(-1) == torch.arange(len(biases))
-    return (is_chosen * weights.unsqueeze(-1)).sum(1).to(biases.dtype) @ biases
+    zeros = torch.zeros_like(weights[:, :1]).expand(-1, len(biases))
+    return zeros.scatter_add(1, chosen, weights).to(biases.dtype) @ biases
 
 
 def _record_activation(

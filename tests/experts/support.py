@@ -19,9 +19,18 @@ MIXTURES = {
     # A dense layer, then a sparse one.
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16, "mlp_only_layers": [0]},
     # A shared expert.
-    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 24},
-    # Biases, transposed matrices, interleaved halves and an activation of its own.
-    "gpt_oss": {"num_local_experts": 4, "head_dim": 8, "sliding_window": 5},
+    "qwen2_moe": {
+        "num_experts": 4,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 24,
+    },
+    # Biases, transposed matrices, interleaved halves, an activation of its own and an odd width.
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "head_dim": 8,
+        "sliding_window": 5,
+        "intermediate_size": 23,
+    },
 }
 
 

@@ -9,7 +9,7 @@ LAYOUTS = {
     "mixtral": "tp=2 pp=2 dp=2 zero=3 sequence=true schedule=zero_bubble",
     "qwen3_moe": "tp=2 recompute=full",
     "qwen2_moe": "tp=2 sequence=true recompute=selective activations=cpu",
-    "gpt_oss": "tp=5",  # which divides nothing
+    "gpt_oss": "tp=2",
 }
 
 
