@@ -40,5 +40,6 @@ def mixture_config(family, **changes):
 
 def mixture_case(folder, family, **changes):
     case = hugging_face_case(folder, mixture_config(family, **changes), steps=2)
+    case.module.set_experts_implementation("eager")  # the loop, which takes any width
     case.module.save_pretrained(folder / "hf", save_original_format=False)
     return case
