@@ -17,6 +17,7 @@ from shardwright.passes.chunk_loss import ChunkLoss
 from shardwright.passes.debug import CollectProbes, DetectNan, Watch
 from shardwright.passes.documents import MaskDocuments
 from shardwright.passes.evaluate import Evaluate
+from shardwright.passes.experts import OpenExperts
 from shardwright.passes.fold import Fold
 from shardwright.passes.fuse import Fuse
 from shardwright.passes.hide import HideCollectives
@@ -91,6 +92,7 @@ def splitting(strategy: Strategy) -> Pass[Graph, Graph]:
 
 def differentiating(strategy: Strategy, cuts: tuple[str, ...]) -> Iterator[Pass[Graph, Graph]]:
     yield Pipeline(cuts=cuts, origins=_origins(strategy, "cut"))
+    yield OpenExperts()
     named = (strategy.recompute, strategy.selective, strategy.watch)
     yield Fuse(
         modules=frozenset(module for each in named if each != "full" for module in each),

@@ -77,7 +77,7 @@ def _describe_stage(program: Program, index: int, plan: StagePlan) -> dict[str, 
         **describe_memory(plan),
         "peak_at": describe_moment(graph, plan.peak_at),
         "timeline": timeline_path(index),
-        "syncs": sync_reasons(stage),
+        "syncs": sync_reasons(stage, graph),
     }
 
 

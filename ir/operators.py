@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardwright.ir import aten
+from shardwright.ir import aten, experts
 from shardwright.ir.autocast import widened
 from shardwright.ir.graph import Op, Value
 from shardwright.ir.types import COPY, PARTIAL, REPLICATE, Placement, Shard, TensorType
@@ -38,7 +38,7 @@ COLLECTIVES = frozenset({"all_reduce", "all_gather", "reduce_scatter"})
 OVERWRITES = {"cross_entropy_backward": 1, "shard_cross_entropy_backward": 1}
 """Each writes its result over the argument at this place."""
 
-ACCUMULATES = frozenset({"accumulate", "accumulate_outer", "accumulate_rows"})
+ACCUMULATES = frozenset({"accumulate", "accumulate_outer", "accumulate_rows", "accumulate_grouped"})
 """Each adds to the gradient of the weight that its first argument names, and has no result."""
 
 PROBES = frozenset({"add_squares", "check_value", "check_gradient"})
@@ -111,6 +111,7 @@ def _resized(x: Value, dim: int, size: int) -> Types:
 
 
 SIGNATURES: dict[str, Callable[..., Types]] = {
+    **experts.SIGNATURES,
     "tensor": _literal,
     "to": lambda x, dtype: (TensorType(x.shape, dtype),),
     "bitcast": lambda x, dtype: aten.infer("view", (x, dtype), {}),

@@ -22,6 +22,10 @@ class Pass(ABC, Generic[In, Out]):
     precedes: ClassVar[frozenset[str]] = frozenset()
     """The passes that must not have run yet."""
 
+    def concerns(self, ir: In) -> bool:
+        """False leaves the pass out of a history, where the IR has nothing that it could change."""
+        return True
+
     @abstractmethod
     def apply(self, ir: In) -> Out: ...
 
@@ -48,6 +52,8 @@ class History:
         check_order(passes, self._after)
         *_, ir = self._after.values()
         for step in passes:
+            if not step.concerns(ir):
+                continue
             before, ir = ir, step.apply(ir)
             self._after[step.name] = ir
             try:

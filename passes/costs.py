@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from shardwright.ir import operators
+from shardwright.ir import experts, operators
 from shardwright.ir.graph import Op, Region
 from shardwright.passes.tensor.rules import rule_for
 
@@ -22,21 +22,31 @@ def _attention(op: Op) -> int:
     return (2 if op.kwargs["causal"] else 4) * q.type.numel * k.shape[2]
 
 
+def _experts(op: Op) -> int:
+    """A token meets only the experts that it chose."""
+    _, chosen, _, *matrices = op.args[:5]
+    return 2 * chosen.type.numel * sum(math.prod(each.shape[1:]) for each in matrices)
+
+
 _MATMULS: dict[str, Callable[[Op], int]] = {
     "linear": _contraction,
     "matmul": _contraction,
     "einsum": _einsum,
     "attention": _attention,
+    "experts": _experts,
+    "grouped_linear": _contraction,
 }
 
-_BACKWARD_PRODUCTS = frozenset({"accumulate_outer", "outer_sum", "attention_backward"})
+_BACKWARD_PRODUCTS = (
+    frozenset({"accumulate_outer", "outer_sum", "attention_backward"}) | experts.WEIGHT_PRODUCTS
+)
 
 _FLOPS_PER_ELEMENT = 50
 """About what an accelerator can compute in the time it takes to move one element."""
 
 
 def matmul_flops(op: Op) -> int:
-    if op.regions:
+    if op.kind == "function":
         return sum(map(matmul_flops, op.regions[0].ops))
     return _MATMULS[op.kind](op) if op.kind in _MATMULS else 0
 

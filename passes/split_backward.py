@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from shardwright.ir import operators
+from shardwright.ir import experts, operators
 from shardwright.ir.chunks import loop_in
 from shardwright.ir.graph import Block, Graph, Op, Region, Value
 from shardwright.ir.types import COPY, REPLICATE
@@ -14,7 +14,13 @@ from shardwright.passes.recompute import gathers_in, rematerialize
 from shardwright.passes.variants import specialize
 
 _WEIGHT_PRODUCTS = frozenset(
-    {"accumulate_outer", "accumulate_rows", "outer_sum", "lookup_backward"}
+    {
+        "accumulate_outer",
+        "accumulate_rows",
+        "outer_sum",
+        "lookup_backward",
+        *experts.WEIGHT_PRODUCTS,
+    }
 )
 
 

@@ -207,7 +207,7 @@ def _mask_padding(op: Op, x: Expr, fill: float, axis: str) -> Expr:
 _METHODS = """
     to unsqueeze transpose unbind split_with_sizes softmax log_softmax cumsum flip masked_fill tril
     triu cos sin exp log tanh sigmoid relu sqrt rsqrt abs reciprocal erf logical_not
-    repeat_interleave
+    repeat_interleave flatten unflatten
 """
 _TORCH = """
     tensor arange zeros ones full zeros_like ones_like full_like cat stack where native_dropout
@@ -215,6 +215,10 @@ _TORCH = """
 """
 _KERNELS = "outer_sum lookup_backward rms_normalize rms_normalize_backward rotary rotary_backward"
 _FUSED = "gated gated_backward rotary_heads rotary_heads_backward"
+_EXPERTS = """
+    sort_by_expert spread_rows grouped_linear combine_rows combine_rows_backward grouped_outer
+    grouped_sum
+"""
 _LOSSES = [
     f"{kind}cross_entropy{direction}"
     for kind in ("", "shard_", "merge_")
@@ -230,6 +234,7 @@ SPELLINGS: dict[str, Spelling] = {
     **{kind: function(f"F.{kind}") for kind in ("silu", "gelu")},
     **{kind: _kernel(f"kernels.{kind}") for kind in _KERNELS.split()},
     **{kind: _kernel(f"fused.{kind}") for kind in _FUSED.split()},
+    **{kind: function(f"experts.{kind}") for kind in _EXPERTS.split()},
     **{kind: _kernel(f"losses.{kind}") for kind in (*_LOSSES, "log_sums")},
     **{kind: infix(symbol, source.COMPARISON) for kind, symbol in _COMPARISONS.items()},
     **dict.fromkeys(["all_gather", "reduce_scatter", "take_shard"], _reshard),
@@ -270,5 +275,6 @@ SPELLINGS: dict[str, Spelling] = {
     "check_gradient": _into_gradient(_check),
     "accumulate": _into_gradient(_accumulate),
     "accumulate_outer": lambda op, name, a, b: call("dw.add_outer", label(name), a, b),
+    "accumulate_grouped": lambda op, *args: call("experts.add_outer", Expr("dw"), *args),
     "accumulate_rows": _into_gradient(_kernel("kernels.add_rows")),
 }

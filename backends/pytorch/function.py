@@ -150,7 +150,9 @@ class Function:
         results = iter(op.results)
         names = [self._target(next(results), op, now) if has else "_" for has in returned(op)]
         self.out.add(f"{unpacked(names) if returns_sequence(op) else names[0]} = {value}")
-        if op.kind in ("linear", "lookup") and (layout := _layout(op.result)):
+        if op.kind in ("linear", "lookup", "grouped_linear", "combine_rows") and (
+            layout := _layout(op.result)
+        ):
             self.out.remark(layout)
 
     def _target(self, result: Value, op: Op, now: int) -> str:

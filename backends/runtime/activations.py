@@ -52,6 +52,8 @@ class Activations(dict[int | str, Any]):
                 return tensor
             if tensor.untyped_storage() in staying:
                 return tensor
+            if tensor.device.type != self._tiers.device.type:  # as the experts' counts are
+                return tensor
             number = numbers.setdefault(tensor.untyped_storage(), len(numbers))
             layout = tensor.storage_offset(), tensor.shape, tensor.stride()
             return _View(number, tensor.dtype, layout)

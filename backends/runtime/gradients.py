@@ -86,9 +86,13 @@ class Gradients(Mapping[str, Tensor]):
 
     def add_outer(self, key: str, a: Tensor, b: Tensor) -> None:
         """self[key] += a.T @ b, summed over all leading dimensions."""
-        buffer, name = self._homes[key]
-        grad, is_first = buffer.claim(name)
+        grad, is_first = self.claim(key)
         kernels.add_outer(grad, a, b, beta=0 if is_first else 1)
+
+    def claim(self, key: str) -> tuple[Tensor, bool]:
+        """A gradient, and whether the caller must overwrite all of it."""
+        buffer, name = self._homes[key]
+        return buffer.claim(name)
 
     def attach(self, buffer: GradientBuffer, prefix: str = "") -> None:
         """Add the buffer's gradients whose keys have the prefix, under the rest of the key."""

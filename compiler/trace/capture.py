@@ -11,6 +11,7 @@ from torch import fx, nn
 
 from shardwright.compiler.trace import functions, operators, private, state
 from shardwright.compiler.trace.builder import BATCH, TOKEN_IDS, Builder
+from shardwright.compiler.trace.experts import standing_in_for_experts
 from shardwright.compiler.trace.recorder import Recorder
 from shardwright.compiler.trace.source import Stack
 from shardwright.compiler.trace.tensor import Traced
@@ -74,7 +75,7 @@ def _record(
         builder.locate()
         return tuple(recorder.adopt(output).node for output in outputs)
 
-    with state.lend_weights(recorder, module):
+    with state.lend_weights(recorder, module), standing_in_for_experts(recorder, module):
         before = state.attributes(module)
         first, *others = run()
         state.refuse_carried_state(module, before, first, lambda: run()[0])

@@ -7,9 +7,11 @@ import torch
 from torch import fx, nn
 
 from shardwright.compiler.trace.builder import aten, data_inputs
+from shardwright.compiler.trace.experts import experts
 from shardwright.compiler.trace.watch import watch
 from shardwright.ir.aten import kind_of, normalize, type_of
 from shardwright.ir.graph import DEVICE, Block, Call, Graph, Op, Parameter, Region, Role, Value
+from shardwright.passes.experts.activation import elementwise
 
 _OWN_KINDS = {
     aten.to.dtype: "to",
@@ -89,6 +91,8 @@ class _Lowering:
             kind, args, kwargs = "function", (function.name, *args), {"outputs": function.outputs}
             halves = function.forward, function.backward
             regions = tuple(_Lowering(is_model=False).region(half) for half in halves)
+        elif node.target is experts:
+            kind, regions = "experts", (_Lowering(is_model=False).region(node.meta["activation"]),)
         elif node.target is torch.tensor:
             kind, args, kwargs = "tensor", _tuples(args), {"dtype": type.dtype, "device": DEVICE}
         elif node.target in _OWN_KINDS:
@@ -96,7 +100,8 @@ class _Lowering:
         else:
             kind = kind_of(node.target)
             args, kwargs = normalize(node.target, args, kwargs)
-        self.ops.append(Op(kind, args, kwargs, results, node.meta["origin"], regions))
+        op = Op(kind, args, dict(kwargs), results, node.meta["origin"], regions)
+        self.ops.append(elementwise(op) if kind == "experts" else op)
 
     def _arguments(self, user: fx.Node, arguments: Any) -> Any:
         def value_of(node: fx.Node) -> Any:

@@ -32,10 +32,9 @@ def handle(recorder: Recorder, overload: Overload, args: Any, kwargs: Any) -> An
         )
     if kind_of(overload) in _GROUPED_MATMULS:
         builder.refuse(
-            "mixture-of-experts layers cannot be compiled yet",
-            note=f"`{kind_of(overload)}` gives each expert a number of tokens that is only known "
-            "when the model runs",
-            help="use a dense model",
+            f"`{kind_of(overload)}` is called outside a module of experts",
+            note="the sizes of its groups are only known when the model runs",
+            help="give the module transformers' experts interface; see docs/experts.md",
         )
     if overload is aten.lift_fresh.default and not isinstance(args[0], Traced):
         return Traced.of(builder, recorder.adopt(args[0]).node)  # New, so it may be written to.

@@ -40,7 +40,7 @@ def reduced_in_place(regions: Sequence[Region]) -> set[Op]:
         op = producers.get(value)
         if op is not None and op.kind == "add":
             return all(map(is_private, op.operands))
-        return op is not None and op.kind in ("linear", "lookup", "join_chunks")
+        return op is not None and op.kind in ("linear", "lookup", "join_chunks", "combine_rows")
 
     reductions = (op for region in regions for op in region.ops if op.kind == "all_reduce")
     return {op for op in reductions if uses[op.args[0]] == 1 and is_private(op.args[0])}

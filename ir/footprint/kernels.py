@@ -91,9 +91,9 @@ def _add_squares(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
 
 def _outer(op: Op, tensors: Tensors, device: DeviceKind) -> Allocated:
     """Both operands are flattened to matrices."""
-    scratch = sum(x.type.nbytes for x in op.operands if not tensors[x].merges(-1))
+    scratch = sum(x.type.nbytes for x in op.operands[:2] if not tensors[x].merges(-1))
     if not op.results and device == "cpu" and op.operands[0].dtype in HALF:
-        scratch += sum(_tile(x, min(x.shape[-1], TILE_COLUMNS)) for x in op.operands)
+        scratch += sum(_tile(x, min(x.shape[-1], TILE_COLUMNS)) for x in op.operands[:2])
     return [fresh(result) for result in op.results], scratch
 
 
@@ -220,7 +220,7 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(["cross_entropy", "shard_cross_entropy"], _contiguous),
     "add_squares": _add_squares,
     **{kind: _in_place(position) for kind, position in operators.OVERWRITES.items()},
-    **dict.fromkeys(["accumulate_outer", "outer_sum"], _outer),
+    **dict.fromkeys(["accumulate_outer", "outer_sum", "accumulate_grouped"], _outer),
     **dict.fromkeys(["accumulate_rows", "lookup_backward"], _rows),
     **dict.fromkeys(["rotary_heads", "rotary_heads_backward"], _rotary_heads),
     "scaled_rms_norm": _scaled_rms_norm,

@@ -25,7 +25,7 @@ _ALLOCATE = (_OVERWRITE - LOSSES) | {
     *("linear", "matmul", "lookup", "cat", "all_reduce", "gated", "gated_backward"),
     *("scaled_rms_norm", "scaled_rms_norm_backward", "rms_normalize_backward"),
     *("native_layer_norm", "native_layer_norm_backward", "native_dropout"),
-    "native_dropout_backward",
+    *("native_dropout_backward", "grouped_linear", "combine_rows", "combine_rows_backward"),
 }
 """The first result of each has memory of its own, or that of an operand which had."""
 _PASS_ON = frozenset({"reshape", "transpose", "permute", "unsqueeze", "to", "wait"})

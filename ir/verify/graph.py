@@ -173,9 +173,10 @@ def _fits(accumulation: Op, parameter: Parameter) -> bool:
         given, dtype = accumulation.args[1].type, parameter.type.dtype
         same_layout = replace(given, dtype=dtype) == parameter.type.gradient
         return bool(same_layout and given.dtype in (dtype, widened(dtype)))
-    a, b = accumulation.operands
+    a, b, *counts = accumulation.operands
     if any(where is PARTIAL for value in (a, b) for _, where in value.type.placements):
         return False
     if accumulation.kind == "accumulate_rows":
         return a.shape == (*b.shape, parameter.type.shape[1])
-    return a.shape[:-1] == b.shape[:-1] and (a.shape[-1], b.shape[-1]) == parameter.type.shape
+    shape = *(each.shape[0] for each in counts), a.shape[-1], b.shape[-1]
+    return a.shape[:-1] == b.shape[:-1] and shape == parameter.type.shape

@@ -51,11 +51,11 @@ def differentiate(block: Block, needs: Needs) -> Block:
     backward = prune(tape.b.region(seeds, gradients))
     forward, backward = number_streams([_inline_functions(forward), backward])
 
-    # What follows from weights alone is as large as they are, a document mask is larger, and both
-    # are cheap to make again.
+    # What follows from weights alone is as large as they are, a document mask is larger, and so are
+    # a token's copies for its experts. All are cheap to make again.
     static = dataflow.token_free_values(forward)
     cheap = {op for op in forward.ops if static.issuperset(op.results) and not matmul_flops(op)}
-    cheap |= _fp32_copies(forward)
+    cheap |= _fp32_copies(forward) | {op for op in forward.ops if op.kind == "spread_rows"}
     return rematerialize(Block(block.name, {"forward": forward, "backward": backward}), cheap)
 
 
@@ -165,6 +165,8 @@ class _Tape:
         """A matrix's gradient is summed straight into its buffer, with no temporary of its size."""
         if product := self.b.made_by(gradient, "outer_sum"):
             self.b.emit("accumulate_outer", name, *product.args)
+        elif products := self.b.made_by(gradient, "grouped_outer"):
+            self.b.emit("accumulate_grouped", name, *products.args)
         elif rows := self.b.made_by(gradient, "lookup_backward"):
             dy, ids, _, padding_idx = rows.args
             self.b.emit("accumulate_rows", name, dy, ids, padding_idx, **rows.kwargs)

@@ -158,6 +158,31 @@ def _linear(b: Builder, op: Op, dy: Value) -> Gradients:
     return [b("linear", dy, weight, None, transposed=True), b("outer_sum", dy, x), dy]
 
 
+@formula("grouped_linear")
+def _grouped_linear(b: Builder, op: Op, dy: Value) -> Gradients:
+    rows, matrices, counts, _ = op.args
+    options, factors = ({}, (rows, dy)) if op.kwargs else ({"transposed": True}, (dy, rows))
+    d_rows = b("grouped_linear", dy, matrices, counts, None, **options)
+    return [d_rows, b("grouped_outer", *factors, counts), None, b("grouped_sum", dy, counts)]
+
+
+@formula("spread_rows")
+def _spread_rows(b: Builder, op: Op, dy: Value) -> Gradients:
+    return [b("combine_rows", dy, op.args[1], None)]
+
+
+@formula("combine_rows")
+def _combine_rows(b: Builder, op: Op, dy: Value) -> Gradients:
+    d_rows, d_weights = b.emit("combine_rows_backward", dy, *op.args)
+    return [d_rows, None, d_weights]
+
+
+@formula("unflatten")
+def _unflatten(b: Builder, op: Op, dy: Value) -> Gradients:
+    _, dim, sizes = op.args
+    return [b("flatten", dy, dim, dim + len(sizes) - 1)]
+
+
 @formula("lookup")
 def _lookup(b: Builder, op: Op, dy: Value) -> Gradients:
     table, ids, padding_idx = op.args

@@ -135,7 +135,7 @@ class Lowering:
     def _is_exposed(self, op: Op, operand: Value, sums: bool) -> bool:
         """A weight's padding must get no gradient; masking a matrix's neighbours ensures that."""
         if operand in self.plan.demands:
-            return not (sums and op.kind in ("linear", "lookup"))
+            return not (sums and op.kind in ("linear", "lookup", "experts"))
         return sums
 
     def _mask(self, value: Value, fill: float) -> Value:

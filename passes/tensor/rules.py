@@ -254,6 +254,13 @@ def _attention(op: Op) -> Rule:
     return rule(op, f"{operands} -> b (h g) _ _, b (h g) _")
 
 
+def _experts(op: Op) -> Rule:
+    """Each expert's width is split as a dense MLP's is. `g` counts the halves of a gate."""
+    wide = "(f g)" if op.kwargs.get("interleaved") else "(g f)"
+    matrices = f"_ _ {wide}, _ f _" if op.kwargs.get("transposed") else f"_ {wide} _, _ _ f"
+    return rule(op, f"t _, t _, t _, {matrices}, _ {wide} -> t _", whole="g")
+
+
 def _function(op: Op) -> Rule | None:
     """A custom autograd.Function splits freely if it is pointwise in both directions."""
     inner = [other for region in op.regions for other in region.ops]
@@ -305,6 +312,7 @@ SHARDING_RULES: dict[str, MakeRule] = {
     "rms_normalize": spec("... _ -> ... _, ... _"),
     "rotary": spec("... _, ... _, ... _ -> ... _"),
     "attention": _attention,
+    "experts": _experts,
     "function": _function,
     "cross_entropy": spec("_ _ v, _ _ -> , _ _ v", contiguous="v"),
 }

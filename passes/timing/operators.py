@@ -65,10 +65,19 @@ def _outer(op: Op) -> _Product:
     return _Product(1, a.shape[-1], b.shape[-1], math.prod(a.shape[:-1]))
 
 
+def _grouped(op: Op) -> _Product:
+    """As if each expert got an equal share of the rows."""
+    (rows, inner), groups = op.operands[0].shape, op.operands[2].shape[0]
+    if op.kind == "grouped_linear":
+        return _Product(groups, math.ceil(rows / groups), op.result.shape[1], inner)
+    return _Product(groups, inner, op.operands[1].shape[1], math.ceil(rows / groups))
+
+
 _PRODUCTS: dict[str, Callable[[Op], _Product]] = {
     "linear": _linear,
     **dict.fromkeys(["matmul", "mm", "bmm", "addmm", "baddbmm"], _matmul),
     **dict.fromkeys(["outer_sum", "accumulate_outer"], _outer),
+    **dict.fromkeys(["grouped_linear", "grouped_outer", "accumulate_grouped"], _grouped),
 }
 
 
@@ -91,9 +100,9 @@ def _traffic(op: Op) -> int:
     read, written = (sum(x.type.nbytes for x in side) for side in (op.operands, op.results))
     if op.kind in ("lookup", "take_shard"):
         return 2 * written
-    if op.kind == "accumulate_outer":
-        product = _outer(op)
-        return read + _GRADIENT_TRAFFIC * product.rows * product.columns
+    if op.kind in ("accumulate_outer", "accumulate_grouped"):
+        product = _PRODUCTS[op.kind](op)
+        return read + _GRADIENT_TRAFFIC * product.batch * product.rows * product.columns
     if op.kind in operators.ACCUMULATES:
         return read + _GRADIENT_TRAFFIC * op.operands[0].type.numel
     if op.kind in operators.CHUNK_TOTALS:
@@ -107,7 +116,10 @@ def _is_view(op: Op) -> bool:
 
 def _kernel_seconds(op: Op, rates: Rates) -> float:
     hardware, traffic = rates.hardware, _traffic(op)
-    fixed = rates.latency("operator") + sum(rates.allocating(x.type.nbytes) for x in op.results)
+    launches = _grouped(op).batch if _PRODUCTS.get(op.kind) is _grouped else 1
+    fixed = launches * rates.latency("operator") + sum(
+        rates.allocating(x.type.nbytes) for x in op.results
+    )
     if not (flops := _flops(op, hardware.multiprocessors)):
         return fixed + rates.moving(traffic, "memory")
     arithmetic = rates.computing(flops, op.operands[0].dtype)

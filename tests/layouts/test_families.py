@@ -1,12 +1,10 @@
 """Models that no rule names match the plain model, and their layers are really divided."""
 
 import pytest
-from transformers import MixtralConfig
 
-from shardwright.ir.diagnostics import UserError
 from tests.support import idioms
 from tests.support.division import layer_division
-from tests.support.oracle import hugging_face_case, module_case
+from tests.support.oracle import module_case
 
 LAYOUTS = {
     "llama": "",
@@ -65,10 +63,3 @@ def test_an_idiom_is_split_with_no_needless_collective(idiom, out, name):
 
 def test_complex_numbers_stay_whole(idiom, out):
     idiom("ComplexSquare").check(out, "tp=2")
-
-
-def test_experts_are_refused(tmp_path, out):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 101}
-    case = hugging_face_case(tmp_path, MixtralConfig(num_attention_heads=8, **sizes))
-    with pytest.raises(UserError, match="mixture-of-experts layers cannot be compiled"):
-        case.compile(out, "model.pretrained=false")

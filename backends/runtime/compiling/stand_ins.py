@@ -11,9 +11,10 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils import _pytree as pytree
 
-from .. import attention, collectives, kernels, matmul
+from .. import attention, collectives, experts, kernels, matmul
 from .outside import Scope, Site, describe, outside
 
 
@@ -53,6 +54,8 @@ class Recorder:
             (kernels, "add_outer", self._accumulate),
             (kernels, "add_rows", self._accumulate),
             (kernels, "add_widened", self._accumulate),
+            (experts, "add_outer", self.effect),
+            *((experts, name, self._by_counts) for name in experts.READ_COUNTS),
             (dist, "all_reduce", self._all_reduce),
             (collectives, "all_gather", self._resize),
             (collectives, "reduce_scatter", self._resize),
@@ -75,6 +78,13 @@ class Recorder:
         """Inductor would copy a transposed weight."""
         like = x.new_empty(*x.shape[:-1], len(weight))
         return self.call(lambda _, *args: linear(*args), x, weight, bias, like=[like])[0]
+
+    def _by_counts(self, kernel: Any, *args: Any, **options: Any) -> Any:
+        """Its work depends on how many tokens each expert got. The shapes of its results do not."""
+        with disable_proxy_modes_tracing():
+            like = kernel(*args, **options)
+        results = self.call(lambda _, *args: kernel(*args, **options), *args, like=tensors_in(like))
+        return results[0] if isinstance(like, Tensor) else results
 
     def _all_reduce(self, reduce: Any, x: Tensor, group: Any, async_op: bool = False) -> Any:
         def start(x: Tensor) -> tuple[Any, ...]:
