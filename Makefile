@@ -15,7 +15,7 @@ PACKAGES := compiler ir passes backends conf
 GPU_DEVICE := $(if $(filter command line,$(origin DEVICE)),$(DEVICE),cuda)
 MEMORY_BENCHES := bench-plan bench-nvme bench-context
 
-.PHONY: demo test lint bench $(MEMORY_BENCHES) bench-convergence bench-checkpoint families test-acceptance test-cuda-dry test-gpu test-pretrained
+.PHONY: demo test lint bench $(MEMORY_BENCHES) bench-convergence bench-checkpoint families test-acceptance test-cuda-dry test-gpu test-pretrained test-thorough
 
 demo: $(VENV)/.installed
 	$(BIN)/compile conf=demo out=build/demo
@@ -24,7 +24,10 @@ demo: $(VENV)/.installed
 
 # pytest would recompile every dependency that offers a plugin, in each of its processes.
 test: lint
-	$(BIN)/pytest --disable-plugin-autoload -p xdist -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --disable-plugin-autoload -p xdist -n 2 --dist worksteal -m "not thorough" $(ARGS)
+
+test-thorough: $(VENV)/.installed-dev
+	$(BIN)/pytest --disable-plugin-autoload -p xdist -n 2 --dist worksteal -m thorough $(ARGS)
 
 lint: $(VENV)/.installed-dev $(PACKAGES:%=build/typing/shardwright/%)
 	$(BIN)/ruff check .

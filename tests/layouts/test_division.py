@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import probes
 from tests.support.ranks import run_program
+from tests.support.thorough import thorough
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,7 @@ def measure(family, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bloom"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", thorough("bloom")])
 @pytest.mark.parametrize(
     "layout, share",
     # Norms, biases and position tables stay whole under tp, and stages differ by their ends.

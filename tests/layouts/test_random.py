@@ -8,11 +8,14 @@ import pytest
 from shardwright.compiler.dsl import build_model
 from tests.support.oracle import module_case
 from tests.support.random_models import draw_layout, draw_model
+from tests.support.thorough import thorough
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:20").split(":")))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [thorough(seed) if seed in range(10, 20) else seed for seed in SEEDS]
+)
 def test_a_random_model_in_a_random_layout(tmp_path, out, seed):
     rng = random.Random(seed)
     text, vocab, layers = draw_model(rng)

@@ -1,6 +1,10 @@
 """Every layout trains as the plain model does."""
 
+import itertools
+
 import pytest
+
+from tests.support.thorough import thorough
 
 FAMILIES = ["llama", "gpt2", "bloom"]
 EVERYTHING = "dp=2 tp=2 pp=2"
@@ -15,8 +19,13 @@ def test_each_pass_alone(family, out, name, layout):
     family(name).check(out, layout)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("zero", range(4))
-@pytest.mark.parametrize("recompute", ["none", "full"])
+def combinations():
+    """All of them. The families take turns at the one case of each setting that always runs."""
+    for turn, setting in enumerate(itertools.product(range(4), ["none", "full"])):
+        for index, name in enumerate(FAMILIES):
+            yield (name, *setting) if index == turn % len(FAMILIES) else thorough(name, *setting)
+
+
+@pytest.mark.parametrize("name, zero, recompute", list(combinations()))
 def test_all_passes_together(family, out, name, zero, recompute):
     family(name).check(out, EVERYTHING, f"zero={zero} recompute={recompute}")

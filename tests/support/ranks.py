@@ -140,6 +140,8 @@ def program_entry(out):
         sys.path.insert(0, str(out))
         sys.dont_write_bytecode = True  # a test may edit a file within the second of its last run
         bytecode.import_from(compiled)
+        # pytest's hook looks for asserts to rewrite, which makes each import a fifth slower.
+        sys.meta_path[:] = [each for each in sys.meta_path if not hasattr(each, "mark_rewrite")]
         for name in stale:
             del sys.modules[name]
 
