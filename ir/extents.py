@@ -114,7 +114,8 @@ def staging(program: Program) -> Staging:
     if tiers.activations != "none":
         outputs = (value for block in graph.blocks.values() for value in block.forward.outputs)
         largest = max(largest, *(value.type.numel for value in outputs))
-    masters_stream = tiers.params != "none" and any(e.dtype == torch.float32 for e in extents)
+    has_fp32 = any(each.trained and each.dtype == torch.float32 for each in extents)
+    masters_stream = tiers.params != "none" and has_fp32
     return Staging(
         page=min(LARGEST_PAGE, _round_up(-(-largest // _LANES), _PAGE_UNIT)),
         lanes=_LANES,

@@ -38,6 +38,7 @@ class Bucket:
 
     Every call owns one bucket, which has the call's name, and one more, `call/label`, for each
     lower ZeRO stage or other dtype among its parameters, unless the stage's pool takes those.
+    Frozen parameters share no bucket with trained ones.
     Parameters that several calls use lie in buckets of their own, laid out alike on every stage
     that holds them.
 

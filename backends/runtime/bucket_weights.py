@@ -44,7 +44,8 @@ class BucketWeights:
 
         # fp32 weights are their own masters, unless they stay on a device that does not step them.
         self.masters = self.owned_weights
-        if dtype != torch.float32 or (spec["params"] == "none" and spec["optimizer"] != "none"):
+        stepped_elsewhere = spec["params"] == "none" and spec["optimizer"] != "none"
+        if flat.is_trained and (dtype != torch.float32 or stepped_elsewhere):
             self.masters = tiers.zeros(spec["optimizer"], flat.length)
 
     def start_load(self) -> None:

@@ -23,7 +23,7 @@ class Share:
     entry: Entry
     boxes: list[Box]
     weights: Part
-    """The master weights. `boxes` say where their elements lie in the unsharded tensor."""
+    """The master weights, if it has any. `boxes` say where they lie in the unsharded tensor."""
     grads: Part | None = None
     """Laid out like `weights`; None unless the tensor is trained."""
     replicas: tuple[Axis, ...] = ()

@@ -9,11 +9,13 @@ A tensor's `init` in layout.json has one of these:
 `model.weights` in the settings takes the place of all three.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .boxes import Box
 from .errors import UsageError
 from .fresh import replay
 from .weight_files import WeightFiles, find_moved
@@ -27,6 +29,12 @@ class InitialWeights:
         self._seed = settings["train"]["seed"]
         self._weights_path = settings["model"].get("weights")
         self._files: dict[Path, WeightFiles] = {}
+
+    def fill(
+        self, name: str, entry: dict[str, Any], boxes: Iterable[Box], flat: torch.Tensor
+    ) -> None:
+        for box in boxes:
+            box.view(flat).copy_(self.read(name, entry, box.offsets, box.sizes))
 
     def read(
         self, name: str, entry: dict[str, Any], offsets: tuple[int, ...], sizes: tuple[int, ...]

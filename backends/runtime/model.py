@@ -1,6 +1,6 @@
 """What one rank holds of the model: its stage's buckets and buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -62,14 +62,14 @@ class Model:
     def bucket(self, name: str) -> Bucket:
         return self._by_name[name]
 
-    def initialise(self, initial: "InitialWeights", *, resuming: bool = False) -> None:
-        """Read this rank's starting values; when resuming, only those that no checkpoint has."""
+    def initialise(
+        self, initial: "InitialWeights", *, resuming: bool = False, restored: Container[str] = ()
+    ) -> None:
+        """Read this rank's starting values, less those `restored` or, when resuming, all saved."""
         for share in self.shares:
-            if not (resuming and is_saved(share.entry)):
+            if not (share.name in restored or (resuming and is_saved(share.entry))):
                 with share.weights.open("rw") as weights:
-                    for box in share.boxes:
-                        values = initial.read(share.name, share.entry, box.offsets, box.sizes)
-                        box.view(weights).copy_(values)
+                    initial.fill(share.name, share.entry, share.boxes, weights)
         for bucket in self.buckets:
             bucket.round_masters()
 

@@ -33,12 +33,15 @@ class State:
     extra: dict[str, Any] = field(default_factory=dict)
     """JSON that a checkpoint stores and restores. It must be the same on every rank."""
 
-    def held(self) -> Iterator[tuple[Share, Piece]]:
-        """This rank's parts of the weights and of the optimizer's moments, with their shares."""
+    def held(self, *, frozen: bool | None = None) -> Iterator[tuple[Share, Piece]]:
+        """This rank's parts of the weights and of the optimizer's moments, with their shares.
+
+        `frozen` asks for the frozen weights alone, or for all else.
+        """
         for share in self.model.shares:
-            if is_saved(share.entry):
+            if is_saved(share.entry) and frozen in (None, share.entry["role"] == "frozen"):
                 yield share, Piece(share.name, share.entry["shape"], share.boxes, share.weights)
-        for kind, share, moment in self.optimizer.moments:
+        for kind, share, moment in () if frozen else self.optimizer.moments:
             name = _moment_name(kind, share.name)
             yield share, Piece(name, share.entry["shape"], share.boxes, moment)
 

@@ -166,8 +166,9 @@ class Bounds:
 
         def of_stage(names: Sequence[str]) -> Usage:
             held = Counter[str]()
-            for dtype in {graph.parameters[name].type.dtype for name in names}:
-                alike = tuple(name for name in names if graph.parameters[name].type.dtype == dtype)
+            kinds = {n: (graph.parameters[n].type.dtype, graph.parameters[n].role) for n in names}
+            for kind in set(kinds.values()):
+                alike = tuple(name for name in names if kinds[name] == kind)
                 held += model_state(graph, replace(model, parameters=alike), strategy.moments)
             return Usage(**held)
 

@@ -46,15 +46,16 @@ def batch_bytes(program: Program) -> int:
 
 
 def model_state(graph: Graph, bucket: Bucket, moments: int) -> Counter[str]:
-    """On the first rank of a ZeRO group. Frozen parameters leave others fewer moments."""
+    """On the first rank of a ZeRO group."""
     size, held = extent(graph, bucket), Counter[str]()
     weights = size.slice if bucket.transient_weights else size.whole
     held[kind_on(bucket.params, "parameters")] += weights * size.dtype.itemsize
+    if not has_gradients(graph, bucket):
+        return held
 
     has_masters = size.dtype != torch.float32 or bucket.params == "none" != bucket.optimizer
     state = has_masters * size.slice + moments * min(size.slice, size.trained)
     held[kind_on(bucket.optimizer, "optimizer")] += state * _FP32
-    if has_gradients(graph, bucket):
-        gradients = size.slice if bucket.transient_grads else size.whole
-        held[kind_on(bucket.optimizer, "gradients")] += gradients * _FP32
+    gradients = size.slice if bucket.transient_grads else size.whole
+    held[kind_on(bucket.optimizer, "gradients")] += gradients * _FP32
     return held

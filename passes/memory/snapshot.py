@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 
 from shardwright.ir.extents import ALIGNMENT, LARGEST_PAGE, extent, offloaded
-from shardwright.ir.program import Program, Stage
+from shardwright.ir.program import Program, Stage, has_gradients
 
 _FP32 = torch.float32.itemsize
 
@@ -17,7 +17,7 @@ def snapshot_bytes(program: Program, stage: Stage, moments: int) -> int:
         return 0
     names = [{bucket.name for bucket in each.buckets} for each in program.stages]
     held: dict[tuple[int, tuple[int, ...]], list[tuple[int, int]]] = defaultdict(list)
-    for bucket in stage.buckets:
+    for bucket in (each for each in stage.buckets if has_gradients(graph, each)):
         size, parameters = extent(graph, bucket), map(graph.parameters.get, bucket.parameters)
         largest = max((p.type.numel for p in parameters if p and p.role != "buffer"), default=0)
         holders = (index for index, held_there in enumerate(names) if bucket.name in held_there)

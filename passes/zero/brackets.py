@@ -59,7 +59,8 @@ def insert_brackets(graph: Graph, stage: Stage, shared: Sequence[Bucket]) -> Sta
     stages_with: dict[Bracket, set[int]] = defaultdict(set)
     for bucket in owned:
         for bracket in _brackets(bucket, dp):
-            stages_with[bracket].add(bucket.zero)
+            if applies(graph, bracket.action, bucket):
+                stages_with[bracket].add(bucket.zero)
     every_stage = {bucket.zero for bucket in owned}
 
     routines = stage.routines

@@ -3,17 +3,31 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from shardwright.ir import paths
 from shardwright.ir.graph import CONSTANTS, Call, Graph
-from shardwright.ir.program import Bucket, Stage
+from shardwright.ir.program import Bucket, Stage, has_gradients
 from shardwright.passes.dataflow import shared_parameters
 from shardwright.passes.variants import unique_name
 
 _WHOLE = 1
 """The highest stage at which weights and gradients stay whole."""
+
+
+class _Kind(NamedTuple):
+    """What the parameters of a bucket have in common."""
+
+    zero: int = 0
+    dtype: torch.dtype = torch.float32
+    frozen: bool = False
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"zero{self.zero}", dtype, "frozen" if self.frozen else "trained"
 
 
 @dataclass(frozen=True)
@@ -38,11 +52,11 @@ class Packing:
             groups[tuple(calls)].append(name)
         taken = [CONSTANTS, *(call.name for call in graph.calls)]
         return {
-            self._bucket(unique_name(names[0], taken), names, zero): tuple(
+            self._bucket(unique_name(names[0], taken), names, kind): tuple(
                 sorted({stage_of[graph.calls[index].chunk] for index in indices})
             )
             for indices, group in groups.items()
-            for (zero, _), names in self._groups(group).items()
+            for kind, names in self._groups(group).items()
         }
 
     def stage_buckets(self, stage: Stage, shared: Sequence[Bucket]) -> tuple[Bucket, ...]:
@@ -64,6 +78,7 @@ class Packing:
         types = (self.graph.parameters[name].type for name in bucket.parameters)
         return (
             self.graph.mesh.data_ranks > 1
+            and has_gradients(self.graph, bucket)
             and not (bucket.transient_weights or bucket.transient_grads)
             and all(len(type.shape) < 2 for type in types)
         )
@@ -76,33 +91,33 @@ class Packing:
             groups[bucket.zero, dtype] += bucket.parameters
         for (zero, dtype), names in groups.items():
             name = f"vectors/{chunk}/zero{zero}_{str(dtype).removeprefix('torch.')}"
-            yield replace(self._bucket(name, names, zero), is_pool=True)
+            yield replace(self._bucket(name, names, _Kind(zero, dtype)), is_pool=True)
 
     def _owned(self, call: Call, elsewhere: set[str]) -> list[Bucket]:
         names = [name for name in call.weights.values() if name not in elsewhere]
         buffers = [name for name in names if self.graph.parameters[name].role == "buffer"]
         groups = self._groups([name for name in names if name not in buffers])
-        ((highest, usual), first), *others = groups.items() or [((0, torch.float32), [])]
-        buckets = [self._bucket(call.name, [*first, *buffers], highest)]
-        for (zero, dtype), rest in others:
-            traits = {f"zero{zero}": zero != highest, str(dtype).split(".")[1]: dtype != usual}
-            label = "_".join(trait for trait, differs in traits.items() if differs)
-            bucket = self._bucket(f"{call.name}/{label}", rest, zero)
+        (usual, first), *others = groups.items() or [(_Kind(), [])]
+        buckets = [self._bucket(call.name, [*first, *buffers], usual)]
+        for kind, rest in others:
+            label = "_".join(word for word in kind.words if word not in usual.words)
+            bucket = self._bucket(f"{call.name}/{label}", rest, kind)
             buckets.append(replace(bucket, beside=call.name))
         return buckets
 
-    def _bucket(self, name: str, parameters: Sequence[str], zero: int) -> Bucket:
-        group = self.model.group if zero else None
-        return replace(self.model, name=name, parameters=tuple(parameters), zero=zero, group=group)
+    def _bucket(self, name: str, parameters: Sequence[str], kind: _Kind) -> Bucket:
+        model = replace(self.model, optimizer="none", reduce="fp32") if kind.frozen else self.model
+        group = model.group if kind.zero else None
+        return replace(model, name=name, parameters=tuple(parameters), zero=kind.zero, group=group)
 
-    def _groups(self, names: Sequence[str]) -> dict[tuple[int, torch.dtype], list[str]]:
-        """Parameters by ZeRO stage and dtype: the highest stage first, then the narrowest dtype.
+    def _groups(self, names: Sequence[str]) -> dict[_Kind, list[str]]:
+        """Parameters by kind: the highest stage first, then the narrowest dtype, then the trained.
 
         A vector beside a matrix travels in its message at no cost. Vectors alone would need
         messages of their own for every micro-batch, so they stay whole unless they are named.
         """
         types = {name: self.graph.parameters[name].type for name in names}
-        kinds = {name: (self._stage(name), type.dtype) for name, type in types.items()}
+        kinds = {name: self._kind(name) for name in names}
         with_matrices = {kinds[name] for name, type in types.items() if len(type.shape) >= 2}
         around_matrices = {
             prefix
@@ -110,16 +125,24 @@ class Packing:
             if len(type.shape) >= 2
             for prefix in paths.prefixes(name)
         }
-        groups: dict[tuple[int, torch.dtype], list[str]] = defaultdict(list)
-        for name, (zero, dtype) in kinds.items():
+        groups: dict[_Kind, list[str]] = defaultdict(list)
+        for name, kind in kinds.items():
             if self.keep_whole is None:
                 stated = stated_module(name, self.stages)
                 is_singled_out = stated is not None and stated not in around_matrices
-                is_small = (zero, dtype) not in with_matrices and not is_singled_out
+                is_small = kind not in with_matrices and not is_singled_out
             else:
                 is_small = types[name].numel <= self.keep_whole
-            groups[min(zero, _WHOLE) if is_small else zero, dtype].append(name)
-        return dict(sorted(groups.items(), key=lambda item: (-item[0][0], item[0][1].itemsize)))
+            zero = min(kind.zero, _WHOLE) if is_small else kind.zero
+            if kind.frozen and not replace(self.model, zero=zero).transient_weights:
+                zero = 0  # Weights that stay whole and never change need no gather.
+            groups[kind._replace(zero=zero)].append(name)
+        order = sorted(groups, key=lambda kind: (-kind.zero, kind.dtype.itemsize, kind.frozen))
+        return {kind: groups[kind] for kind in order}
+
+    def _kind(self, name: str) -> _Kind:
+        parameter = self.graph.parameters[name]
+        return _Kind(self._stage(name), parameter.type.dtype, parameter.role == "frozen")
 
     def _stage(self, parameter: str) -> int:
         if (self.model.group or self.graph.mesh.data_ranks) == 1:

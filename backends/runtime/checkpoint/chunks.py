@@ -35,10 +35,10 @@ class Chunk(NamedTuple):
         return Span(self.file, self.offset, self.length)
 
 
-def write_chunks(folder: Path, rank: int, pieces: Iterable[Piece]) -> list[Chunk]:
+def write_chunks(folder: Path, rank: int, pieces: Iterable[Piece], kind: str = "_") -> list[Chunk]:
     """It holds one box at a time, wherever the pieces are."""
     folder.mkdir(parents=True, exist_ok=True)
-    path, chunks = folder / f"__{rank}_0.distcp", []
+    path, chunks = folder / f"{kind}_{rank}_0.distcp", []
     with new_file(path) as file:
         for piece, box, values in _boxes(pieces):
             offset, checksum = file.tell(), _append(file, values)

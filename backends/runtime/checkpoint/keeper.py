@@ -17,6 +17,7 @@ from ..state import State
 from ..stores import Piece
 from .division import own_pieces
 from .folders import Retention, best_checkpoints, list_checkpoints, tidy_checkpoints
+from .frozen import FrozenWeights
 from .origin import Origin, Start
 from .reader import DamagedCheckpoint
 from .save import Save
@@ -32,7 +33,9 @@ class Checkpoints:
         self._mesh, self._state, self._options = mesh, state, options
         self._folder = options.run_dir
         self._settings = state.settings["checkpoint"]
-        self._pieces = own_pieces(mesh, state.held())
+        self._pieces = own_pieces(mesh, state.held(frozen=False))
+        frozen = own_pieces(mesh, state.held(frozen=True))
+        self._frozen = FrozenWeights(mesh, self._folder, state.model.entries, frozen)
         self._snapshot: Snapshot | None = None
         self._pending: Save | None = None
         self._saved_step: int | None = None
@@ -59,6 +62,7 @@ class Checkpoints:
         with mesh.together():
             self._read(start)
             is_saved = start.is_own and self._is_listed(start)
+        self._frozen.store(start.checkpoint, self._initial())
         self._go_on(search, is_saved=is_saved)
         if start.is_own and not is_saved:  # It was set aside, so a restart would not find it.
             self.save()
@@ -112,6 +116,7 @@ class Checkpoints:
                 raise DiskError(error.message, at=error.at, help=error.help) from None
             for bucket in self._state.model.buckets:
                 bucket.round_masters()
+        self._frozen.store(checkpoint, self._initial())
         self._go_on(search, is_saved=True)
         return self._state.step
 
@@ -120,6 +125,7 @@ class Checkpoints:
         if (pending := self._pending) and (error := pending.leave()):
             cause = error.message if isinstance(error, Problem) else repr(error)
             print(f"warning: step {pending.step} was not saved: {cause}", file=sys.stderr)
+        self._frozen.close()
 
     @property
     def newest(self) -> Path | None:
@@ -141,8 +147,10 @@ class Checkpoints:
         elif checkpoint:
             notes = state.restore(checkpoint, allow_data_change=self._options.allow_data_change)
             self._mesh.print("\n  ".join([f"Resuming from {checkpoint.path}", *notes]))
-        initial = InitialWeights(self._options.program, state.settings)
-        state.model.initialise(initial, resuming=checkpoint is not None)
+        state.model.initialise(self._initial(), restored=checkpoint.weights if checkpoint else ())
+
+    def _initial(self) -> InitialWeights:
+        return InitialWeights(self._options.program, self._state.settings)
 
     def _is_listed(self, start: Start) -> bool:
         listed = list_checkpoints(self._folder).get(self._state.step)
@@ -201,7 +209,7 @@ class Checkpoints:
             retention = replace(retention, keep=sys.maxsize)
         if loss is not None:
             self._best_loss = min(self._best_loss, loss)
-        self._pending = Save(self._mesh, self._folder, pieces, record, retention)
+        self._pending = Save(self._mesh, self._folder, pieces, record, retention, self._frozen)
         return self._pending
 
     def wait(self) -> None:

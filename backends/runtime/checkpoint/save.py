@@ -25,6 +25,7 @@ from .checksums import write_checksums, write_summed
 from .chunks import Chunk, write_chunks
 from .files import partial_name, saving_to, sync_folder, write_file
 from .folders import Retention, checkpoint_path
+from .frozen import FrozenWeights
 from .reader import RECORD, VERSION, CheckpointReader, DamagedCheckpoint
 
 VISIBLE_WITHIN = 90.0
@@ -53,10 +54,11 @@ class Save:
         pieces: Iterable[Piece],
         record: Mapping[str, Any],
         retention: Retention,
+        frozen: FrozenWeights | None = None,
     ) -> None:
         self.step: int = record["step"]
         self._mesh, self._run, self._pieces = mesh, run, pieces
-        self._record, self._retention = record, retention
+        self._record, self._retention, self._frozen = record, retention, frozen
         self._final = checkpoint_path(run, self.step)
         self._partial = partial_name(self._final)
         self._thread: threading.Thread | None = None
@@ -116,6 +118,7 @@ class Save:
     def _write(self) -> None:
         with saving_to(self._partial):
             chunks = write_chunks(self._partial, self._mesh.rank, self._pieces)
+            chunks += self._frozen.add_to(self._partial) if self._frozen else []
             write_file(self._receipt(self._mesh.rank), json.dumps(chunks).encode())
 
     def _publish(self) -> None:

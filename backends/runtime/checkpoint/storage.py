@@ -3,7 +3,7 @@
 import math
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.planner_helpers import (
 
 from ..boxes import Box
 from ..stores import Part, Piece
-from .checksums import Span, write_checksums, write_summed
+from .checksums import Checksums, Span, write_checksums, write_summed
 from .chunks import Chunk, write_chunks
 from .reader import INDEX
 
@@ -60,6 +60,17 @@ def stored_spans(metadata: dcp.Metadata) -> dict[str, list[Span]]:
     for index, place in metadata.storage_data.items():
         spans[index.fqn].append(Span(place.relative_path, place.offset, place.length))
     return dict(spans)
+
+
+def stored_chunks(metadata: dcp.Metadata, checksums: Checksums) -> Iterator[Chunk]:
+    """What `write_index` was given."""
+    for name, stored in metadata.state_dict_metadata.items():
+        assert isinstance(stored, dcp.TensorStorageMetadata)
+        tensor = name, tuple(stored.size), str(stored.properties.dtype).removeprefix("torch.")
+        for box in stored.chunks:
+            place = metadata.storage_data[MetadataIndex(name, box.offsets)]
+            span = Span(place.relative_path, place.offset, place.length)
+            yield Chunk(*tensor, tuple(box.offsets), tuple(box.sizes), *span, checksums[span])
 
 
 def read_pieces(folder: Path, metadata: dcp.Metadata, pieces: Iterable[Piece]) -> None:
