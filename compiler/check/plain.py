@@ -124,7 +124,7 @@ class Plain:
     ) -> Values:
         """`count` is the weight of the whole step."""
         with taps, mode or nullcontext():
-            outputs = self._task.run(self._model, batch)
+            outputs = self._task.run(self._model, {n: t.clone() for n, t in batch.items()})
         outputs = tuple(output.to(torch.get_default_dtype()) for output in outputs)
         loss = objective = self._task.plain_loss(outputs, batch)
         if z_loss := self._plan.settings["train"]["z_loss"]:

@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from shardwright.backends.runtime.data.batch import Staged
 from shardwright.compiler.models import Model
-from shardwright.ir.graph import Graph
+from shardwright.ir.graph import Graph, Region
 from shardwright.ir.types import TensorType
 
 Fields = Mapping[str, Tensor]
@@ -20,6 +23,10 @@ class Objective:
     """Returns a micro-batch's summed loss. A step's loss is their sum over that of the weights."""
     vocab: int
     """The number of tokens that the model can both read and predict; 0 if it has none."""
+    weight: Region | None = None
+    """Computes a micro-batch's weight on the host. None counts its targets."""
+    prepared: Mapping[str, Any] = field(default_factory=dict)
+    """What the program's data must know, for `data.prepared` in its settings."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,13 @@ class Task(ABC):
 
     def batch_types(self, samples: int) -> dict[str, TensorType]:
         return {name: replace(t, shape=(samples, *t.shape)) for name, t in self.fields.items()}
+
+    def blank(self, micro_batches: int, samples: int) -> Staged:
+        """A rank's part of a step, all zeros."""
+        return {
+            name: torch.zeros((), dtype=type.dtype).expand(micro_batches, *type.shape)
+            for name, type in self.batch_types(samples).items()
+        }
 
     @abstractmethod
     def run(self, model: Model, batch: Fields) -> tuple[Tensor, ...]:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwright.backends.runtime.data.batch import ROWS, Staged
 from shardwright.compiler.models import Model
 from shardwright.compiler.task.base import Fields, Objective, Task
 from shardwright.compiler.trace.capture import check_logits
@@ -37,9 +38,22 @@ class TokenTask(Task):
         return F.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="sum")
 
 
+@dataclass(frozen=True)
+class CausalTask(TokenTask):
+    has_documents: bool
+
+    def blank(self, micro_batches: int, samples: int) -> Staged:
+        """In one tensor, as the programs of all releases take it."""
+        (length,) = self.fields["ids"].shape
+        if self.has_documents:
+            return torch.zeros(len(ROWS), micro_batches, samples, length, dtype=torch.int64)
+        return torch.zeros(micro_batches, samples, length + 1, dtype=torch.int64)
+
+
 def causal_lm(settings: Mapping[str, Any]) -> TokenTask:
     row = TensorType((settings["train"]["seq_len"],), torch.int64)
-    return TokenTask({"ids": row, "targets": row}, inputs=("ids",))
+    has_documents = settings.get("data", {}).get("mask_documents", False)
+    return CausalTask({"ids": row, "targets": row}, ("ids",), has_documents)
 
 
 def with_loss(graph: Graph) -> Graph:

@@ -1,6 +1,6 @@
 """One rank's part of a step, on its device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -57,10 +57,18 @@ class Batch:
     """Plain `tokens` of [micro-batches, samples, seq_len + 1] stand for ids and targets.
 
     `counted` is the number of unmasked targets on all data-parallel ranks, if any can be masked.
+    The fields in `unread` are of no use to the blocks, and stay on the host.
     """
 
     def __init__(
-        self, mesh: Mesh, tokens: Staged, *, seed: int, step: int, counted: float | None = None
+        self,
+        mesh: Mesh,
+        tokens: Staged,
+        *,
+        seed: int,
+        step: int,
+        counted: float | None = None,
+        unread: Container[str] = (),
     ) -> None:
         dp, device = mesh["dp"], mesh.device
         # The allocator for pinned memory reuses a block only once its copy has finished.
@@ -72,7 +80,9 @@ class Batch:
             fields = {
                 name: staged(tensor, device, tensor.dtype).to(device, non_blocking=True)
                 for name, tensor in tokens.items()
+                if name not in unread
             }
+            fields |= {name: tensor for name, tensor in tokens.items() if name in unread}
         self._micro_batches = [
             MicroBatch.of(
                 {name: tensor[index] for name, tensor in fields.items()},
@@ -82,7 +92,7 @@ class Batch:
             for index in range(len(next(iter(fields.values()))))
         ]
         self.tokens = dp.size * fields["targets"].numel() if counted is None else counted
-        """What the step's loss is a mean over: the unmasked targets of all ranks."""
+        """What the step's loss is a mean over: all ranks' unmasked targets, or their weights."""
         self.loss_scale = 1 / (self.tokens or 1)  # With no target, the loss is 0 and not 0 / 0.
 
     def __getitem__(self, index: int) -> MicroBatch:
@@ -108,10 +118,5 @@ def stacked(
     samples: Sequence[Mapping[str, Tensor]], micro_batch: int, device: torch.device
 ) -> dict[str, Tensor]:
     """Samples of named tensors, staged in micro-batches."""
-    fields = {}
-    for name, first in samples[0].items():
-        shape, pinned = (len(samples), *first.shape), device.type == "cuda"
-        rows = torch.empty(shape, dtype=first.dtype, pin_memory=pinned)
-        torch.stack([sample[name] for sample in samples], out=rows)
-        fields[name] = rows.unflatten(0, (-1, micro_batch))
-    return fields
+    rows = {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
+    return {n: staged(t.unflatten(0, (-1, micro_batch)), device, t.dtype) for n, t in rows.items()}

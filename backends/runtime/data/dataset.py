@@ -5,6 +5,7 @@ import pkgutil
 import random
 import sys
 import traceback
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,72 +16,59 @@ import torch
 
 from ..errors import UsageError
 from ..seeds import derive
-from .source import IGNORED, Example, Key, Source
+from .source import IGNORED, Example, Key, Sample, Source
 from .tokens import beyond_vocabulary
 
 FOLDER = "dataset"
 """Where a program keeps its copy of the user's modules."""
-_KEY = "data.dataset"
+KEY = "data.dataset"
 _ITEMS = "return tokens, a pair (inputs, targets), or a mapping with `input_ids` and maybe `labels`"
 
 
-class UserDataset(Source):
+class Items(Source):
+    """Constructs the Dataset that `arguments` describe, from the modules in `folder`."""
+
     scanned, masked = False, True
 
-    def __init__(self, program: Path, data: Mapping[str, Any], *, vocab: int, seq_len: int) -> None:
-        self.vocab, self.seq_len = vocab, seq_len
-        self._data, self._folder = data, program / FOLDER
-        self.name = data["dataset"]["_target_"]
-        if data["mask_documents"] and data["end_of_text"] is None:
-            raise UsageError(
-                f"data.mask_documents cannot tell where the documents of `{self.name}` end",
-                at=_KEY,
-                help="set data.end_of_text to the token between them",
-            )
-        if str(self._folder) not in sys.path:
-            sys.path.insert(0, str(self._folder))
+    def __init__(self, folder: Path, arguments: Mapping[str, Any]) -> None:
+        self._folder, self.name = folder, arguments["_target_"]
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
         with self._running(f"cannot construct `{self.name}`", "construction"):
-            self._items = _construct(data["dataset"])
+            self._items = _construct(arguments)
             is_indexed = hasattr(self._items, "__len__") and hasattr(self._items, "__getitem__")
             is_indexed &= not isinstance(self._items, torch.utils.data.IterableDataset)
             self.samples = len(self._items) if is_indexed else 0
         if not self.samples:
             raise UsageError(
                 f"`{self.name}` " + ("is empty" if is_indexed else "cannot be read by index"),
-                at=_KEY,
+                at=KEY,
                 note="every layout, and a resumed run, finds its samples by their numbers",
                 help="give it `__len__` and `__getitem__`, and at least one item",
             )
         digest = hashlib.sha256()
         for index in sorted({self.samples * part // 8 for part in range(8)}):
-            digest.update(self.example(index).fields(seq_len, False).tobytes())
+            digest.update(self._contents(self.example(index)))
         self._fingerprint = f"dataset-{self.samples}-{digest.hexdigest()[:16]}"
+
+    @abstractmethod
+    def _sample(self, item: Any, place: str) -> Sample:
+        """Check and convert an item. `place` names it in errors."""
+
+    @abstractmethod
+    def _contents(self, sample: Any) -> bytes: ...
 
     def fingerprint(self) -> str:
         return self._fingerprint
 
-    def example(self, index: int) -> Example:
+    def example(self, index: int) -> Sample:
         return self.visit(index, ())
 
-    def visit(self, index: int, key: Key) -> Example:
+    def visit(self, index: int, key: Key) -> Sample:
         place = f"item {index} of `{self.name}`"
         with self._running(f"cannot read {place}", *key, index):
             item = self._items[index]
-        try:
-            ids, targets = _inputs_and_targets(item)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"cannot use {place}: {error}", at=_KEY, help=_ITEMS) from None
-        if len(ids) > self.seq_len and self._data["overlong"] != "truncate":
-            raise UsageError(
-                f"{place} has {len(ids):,} targets, but train.seq_len is {self.seq_len:,}",
-                at=_KEY,
-                help="set data.overlong=truncate, or return shorter items",
-            )
-        ids, targets = ids[: self.seq_len], targets[: self.seq_len]
-        for tokens in (ids, np.where(targets == IGNORED, 0, targets)):
-            if ((tokens < 0) | (tokens >= self.vocab)).any():
-                raise beyond_vocabulary(tokens, 0, self.vocab, place)
-        return Example(ids, targets, np.roll(ids == self._data["end_of_text"], 1))
+        return self._sample(item, place)
 
     @contextmanager
     def _running(self, failure: str, *key: int | str) -> Iterator[None]:
@@ -97,7 +85,7 @@ class UserDataset(Source):
             theirs = [f for f in frames if Path(f.filename).is_relative_to(self._folder)]
             raise UsageError(
                 f"{failure}: {type(error).__name__}: {error}",
-                at=f"{theirs[-1].filename}:{theirs[-1].lineno}" if theirs else _KEY,
+                at=f"{theirs[-1].filename}:{theirs[-1].lineno}" if theirs else KEY,
                 note="it runs from a copy of its Python files; give it other files as arguments"
                 if isinstance(error, FileNotFoundError)
                 else None,
@@ -105,6 +93,41 @@ class UserDataset(Source):
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
+
+
+class UserDataset(Items):
+    """Its items are tokens."""
+
+    def __init__(self, program: Path, data: Mapping[str, Any], *, vocab: int, seq_len: int) -> None:
+        self.vocab, self.seq_len, self._data = vocab, seq_len, data
+        if data["mask_documents"] and data["end_of_text"] is None:
+            name = data["dataset"]["_target_"]
+            raise UsageError(
+                f"data.mask_documents cannot tell where the documents of `{name}` end",
+                at=KEY,
+                help="set data.end_of_text to the token between them",
+            )
+        super().__init__(program / FOLDER, data["dataset"])
+
+    def _contents(self, sample: Example) -> bytes:
+        return sample.fields(self.seq_len, False).tobytes()
+
+    def _sample(self, item: Any, place: str) -> Example:
+        try:
+            ids, targets = _inputs_and_targets(item)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"cannot use {place}: {error}", at=KEY, help=_ITEMS) from None
+        if len(ids) > self.seq_len and self._data["overlong"] != "truncate":
+            raise UsageError(
+                f"{place} has {len(ids):,} targets, but train.seq_len is {self.seq_len:,}",
+                at=KEY,
+                help="set data.overlong=truncate, or return shorter items",
+            )
+        ids, targets = ids[: self.seq_len], targets[: self.seq_len]
+        for tokens in (ids, np.where(targets == IGNORED, 0, targets)):
+            if ((tokens < 0) | (tokens >= self.vocab)).any():
+                raise beyond_vocabulary(tokens, 0, self.vocab, place)
+        return Example(ids, targets, np.roll(ids == self._data["end_of_text"], 1))
 
 
 def _construct(value: Any) -> Any:
