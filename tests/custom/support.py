@@ -19,7 +19,10 @@ class CustomCase(Case):
     """The arguments of `nets.Pictures`."""
 
     def data(self):
-        return {"dataset": {"_target_": f"{nets.__name__}.Pictures", **self.dataset}, "shuffle": False}
+        return {
+            "dataset": {"_target_": f"{nets.__name__}.Pictures", **self.dataset},
+            "shuffle": False,
+        }
 
     def loss(self, module, indices):
         items = nets.Pictures(**self.dataset)

@@ -24,7 +24,9 @@ def metrics(out):
 )
 def test_unequal_weights_give_the_plain_answer(layout, tmp_path, out):
     compiled = custom_case(tmp_path).check(out, layout)
-    worths = torch.tensor([item["worth"] for item in map(nets.Pictures(keys=WORTH).__getitem__, range(24))])
+    worths = torch.tensor(
+        [item["worth"] for item in map(nets.Pictures(keys=WORTH).__getitem__, range(24))]
+    )
     assert [line["tokens"] for line in metrics(out)] == pytest.approx(worths.view(3, 8).sum(1))
     if compiled.lowered.strategy.sequence:
         graph = compiled.lowered.history["tensor"]
@@ -34,7 +36,7 @@ def test_unequal_weights_give_the_plain_answer(layout, tmp_path, out):
 
 @pytest.mark.parametrize(
     ("returns", "first_weight"),
-    [("by_rarity", 7.875 + 0.5), ("clamped", 5), ("over_samples", 8), ("by_shape", 40)],
+    [("by_rarity", 1.75 + 3 + 0.5 + 1.125 + 1.75), ("clamped", 5), ("over_samples", 8), ("by_shape", 40)],
 )
 def test_each_kind_of_result_has_its_weight(returns, first_weight, tmp_path, out):
     custom_case(tmp_path, returns=returns, layers=1).check(out)

@@ -1,5 +1,7 @@
 """Bad items, results and settings are refused with their cause."""
 
+import json
+
 import pytest
 
 from shardwright.compiler import compile_program
@@ -17,7 +19,8 @@ def compile_custom(out, *overrides, name="Classifier", returns="by_debt", datase
         "train": {"steps": 3, "micro_batch": 2},
         "out": str(out),
     }
-    return compile_program(conf, list(overrides))
+    (path := out.with_suffix(".yaml")).write_text(json.dumps(conf))
+    return compile_program(path, list(overrides))
 
 
 def spoilt(fault, at):
@@ -42,19 +45,17 @@ def test_a_bad_item_is_named(fault, cause, out):
     assert cause in raised.value.message
 
 
-def test_a_bad_item_on_one_rank_stops_all_with_a_checkpoint(out, capfd):
+def test_a_bad_item_on_one_rank_stops_all_with_a_checkpoint(out):
     compile_custom(out, "parallel.dp=2", name="ByName", dataset=spoilt("shape", 7))
-    with pytest.raises(RankFailure):
+    with pytest.raises(RankFailure, match=f"error: item 7 of `{NETS}.Spoilt` has `image` as"):
         run_program(out)
-    assert f"error: item 7 of `{NETS}.Spoilt` has `image` as" in capfd.readouterr().err
     assert (out / "run/checkpoints/step-1").is_dir()
 
 
-def test_a_negative_weight_stops_the_run(out, capfd):
+def test_a_negative_weight_stops_the_run(out):
     compile_custom(out)
-    with pytest.raises(RankFailure):
+    with pytest.raises(RankFailure, match="the loss of a micro-batch the weight -1"):
         run_program(out)
-    assert "the loss of a micro-batch the weight -1.0" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

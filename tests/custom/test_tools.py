@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
 
 from shardwright.compiler import compile_program
 from shardwright.compiler.check.dry import dry_run
@@ -18,7 +17,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/vit/vit.yaml"
 
 def test_check_agrees_and_finds_a_wrong_weight(tmp_path, out):
     custom_case(tmp_path, layers=2).compile(out, "dp=2 tp=2 eval.fraction=0.1")
-    assert dry_run(out) is None
+    assert (fault := dry_run(out)) is None, str(fault)
     assert check(out, steps=1, device="cpu", launcher=Forked).fault is None
     blocks = out / "blocks.py"
     blocks.write_text(blocks.read_text().replace("    return weight\n", "    return weight + 1\n"))

@@ -83,15 +83,17 @@ class Batch:
                 if name not in unread
             }
             fields |= {name: tensor for name, tensor in tokens.items() if name in unread}
+        first = next(iter(fields.values()))
         self._micro_batches = [
             MicroBatch.of(
                 {name: tensor[index] for name, tensor in fields.items()},
                 index,
                 (seed, step, index * dp.size + dp.index),
             )
-            for index in range(len(next(iter(fields.values()))))
+            for index in range(len(first))
         ]
-        self.tokens = dp.size * fields["targets"].numel() if counted is None else counted
+        targets = fields.get("targets", first)
+        self.tokens = dp.size * targets.numel() if counted is None else counted
         """What the step's loss is a mean over: all ranks' unmasked targets, or their weights."""
         self.loss_scale = 1 / (self.tokens or 1)  # With no target, the loss is 0 and not 0 / 0.
 
