@@ -36,7 +36,12 @@ def test_unequal_weights_give_the_plain_answer(layout, tmp_path, out):
 
 @pytest.mark.parametrize(
     ("returns", "first_weight"),
-    [("by_rarity", 1.75 + 3 + 0.5 + 1.125 + 1.75), ("clamped", 5), ("over_samples", 8), ("by_shape", 40)],
+    [
+        ("by_rarity", 1.75 + 3 + 0.5 + 1.125 + 1.75),
+        ("clamped", 5),
+        ("over_samples", 8),
+        ("by_shape", 40),
+    ],
 )
 def test_each_kind_of_result_has_its_weight(returns, first_weight, tmp_path, out):
     custom_case(tmp_path, returns=returns, layers=1).check(out)
