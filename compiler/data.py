@@ -1,7 +1,7 @@
 """The data at compile time: text and records become token files, and all of it is checked."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -47,10 +47,12 @@ def prepare_data(
     model_tokenizer: str | None,
     scratch: Path,
     folder: Path = Path(),
+    prepared: Mapping[str, Any] = {},
 ) -> PreparedData:
     """Put what the program needs in `scratch`, and open it there as the program will.
 
-    `folder` is the config's, where `data.dataset` is imported from.
+    `folder` is the config's, where `data.dataset` is imported from. `prepared` is the task's
+    part of the entry.
     """
     data, copies = config.data, scratch / dataset.FOLDER
     _check_settings(data)
@@ -68,6 +70,7 @@ def prepare_data(
             "groups": [len(group) for group in groups],
             "held_out": [names[path] for path in held_out],
             "end_of_text": texts.end_of_text,
+            **prepared,
         }
         origin = name_files(paths) or "the built-in text"
         arguments = with_absolute_paths(data.dataset, folder.absolute())

@@ -55,7 +55,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
         check_output(out, force)
         imports = load_imports(config.model.imports)
         model = load_model(config.model, loaded.folder, config.data.tokenizer)
-        task = load_task(config)
+        task = load_task(config, loaded.folder)
         plan = None
         if config.parallel.auto:
             plan = plan_model(loaded, model, imports, rows=1)
@@ -76,6 +76,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
             model_tokenizer=model.tokenizer,
             scratch=Path(scratch),
             folder=loaded.folder,
+            prepared=objective.prepared,
         )
         layout = describe_layout(lowered.program, objective.vocab, model.entries)
         layout["tight_heap"] = needs_tight_heap(lowered.strategy, lowered.memory)
@@ -90,7 +91,9 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
         manifest = describe_program(lowered, config, prediction)
         shown = describe_plan(loaded.name, model.name, lowered, prediction, manifest, settings)
         files: dict[str, str | bytes | Path] = {
-            **emit_source(lowered.program, imports.sources, config.backend.compile),
+            **emit_source(
+                lowered.program, imports.sources, config.backend.compile, objective.weight
+            ),
             **launch,
             **model.files,
             **data.files,

@@ -10,6 +10,7 @@ from shardwright.compiler.budget.heap import needs_tight_heap
 from shardwright.compiler.config import Config
 from shardwright.compiler.config.schema import ClusterConfig
 from shardwright.compiler.outlay import Outlay
+from shardwright.compiler.step_text import tokens_in_sample
 from shardwright.ir.program import Program
 from shardwright.ir.strategy import Strategy
 from shardwright.passes.memory import plan_memory
@@ -59,7 +60,8 @@ def describe_prediction(
     if prediction.unknown:
         return described
     seconds = prediction.step_seconds
-    tokens = program.micro_batches * train.micro_batch * mesh.size("dp") * train.seq_len
+    tokens = program.micro_batches * train.micro_batch * mesh.size("dp")
+    tokens *= tokens_in_sample(config.model.task, train.seq_len)
     tflops = model_flops / 1e12 / seconds / mesh.world_size
     run = Outlay.of(train.steps * tokens, tokens / seconds, mesh.world_size, cluster.price)
     return described | {

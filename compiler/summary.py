@@ -15,6 +15,7 @@ from rich.text import Text
 
 from shardwright.backends.launch import BATCH_SCRIPT, TRAIN_JOB, Job
 from shardwright.backends.pytorch.ranges import describe_calls
+from shardwright.backends.runtime.data.named import describe_form
 from shardwright.backends.runtime.errors import counted
 from shardwright.compiler.cluster import job_warnings
 from shardwright.compiler.config.keys import default_of
@@ -25,6 +26,7 @@ from shardwright.compiler.manifest import demand
 from shardwright.compiler.outlay import Outlay, describe_step
 from shardwright.compiler.plan_text import describe_usage
 from shardwright.compiler.planner.text import describe_choice
+from shardwright.compiler.step_text import describe_samples
 from shardwright.compiler.strategy.mesh import describe_mesh
 from shardwright.ir import operators
 from shardwright.ir.extents import offloaded
@@ -76,10 +78,8 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     yield "mesh", f"{describe_mesh(mesh)}{zero}{sequence}{schedule}"
     samples = strategy.micro_batches * train.micro_batch * mesh.size("dp")
     micro_batches = counted(strategy.micro_batches, "micro-batch", "es")
-    yield (
-        "step",
-        f"{samples} x {train.seq_len} tokens; a rank runs {micro_batches} of {train.micro_batch}",
-    )
+    size = describe_samples(compiled.config.model.task, samples, train.seq_len)
+    yield "step", f"{size}; a rank runs {micro_batches} of {train.micro_batch}"
     program = compiled.lowered.program
     for index, stage in enumerate(manifest["stages"]):
         chunks = (
@@ -98,6 +98,8 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     if run := manifest["predicted"]["run"]:
         yield "  all steps", str(Outlay(**run))
     yield "data", compiled.data.description
+    if form := compiled.data.entry.get("sample"):
+        yield "  a sample", describe_form(form)
     yield "cluster", f"{Job.of(compiled.model.name, strategy)}: {BATCH_SCRIPT} or {TRAIN_JOB}"
 
 
@@ -154,7 +156,10 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
         yield "without SIGUSR1 in faults.stop_signals, a Slurm job does not stop before its limit"
     if model.pretrained and not (config.data.path or config.data.dataset):
         yield "a pretrained model is trained on the built-in text; set data.path to use your own"
-    if model.max_positions and config.train.seq_len > model.max_positions:
+    if config.model.task == "custom":
+        if config.train.seq_len != default_of("train.seq_len"):
+            yield "train.seq_len has no effect, as the dataset's items give the shapes"
+    elif model.max_positions and config.train.seq_len > model.max_positions:
         yield f"train.seq_len is above the model's {model.max_positions} positions"
     if model.unseeded:
         yield f"train.seed does not change the starting values of {describe_calls(model.unseeded)}"

@@ -23,6 +23,8 @@ RANGE_HUNGRY = _kinds("""
     pow exp exp2 expm1 log log2 log10 log1p reciprocal rsqrt sinh cosh tan acos asin erfinv softplus
     sum prod cumsum cumprod logsumexp logcumsumexp log_softmax var std var_mean std_mean
     norm linalg_norm linalg_vector_norm frobenius_norm renorm dist cosine_similarity
+    cross_entropy_loss nll_loss nll_loss_nd mse_loss l1_loss smooth_l1_loss huber_loss kl_div
+    binary_cross_entropy_with_logits
 """)
 """Their results overflow 16 bits or lose too much there, so they are kept in fp32."""
 

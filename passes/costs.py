@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from shardwright.ir import experts, operators
-from shardwright.ir.graph import Op, Region
+from shardwright.ir.graph import Op, Region, Value
 from shardwright.passes.tensor.rules import rule_for
 
 
@@ -15,6 +15,10 @@ def _contraction(op: Op) -> int:
 def _einsum(op: Op) -> int:
     rule = rule_for(op)
     return 2 * math.prod(rule.sizes.values()) if rule and len(op.operands) > 1 else 0
+
+
+def convolution_flops(output: Value, weight: Value) -> int:
+    return 2 * output.type.numel * math.prod(weight.shape[1:])
 
 
 def _attention(op: Op) -> int:
@@ -33,6 +37,7 @@ _MATMULS: dict[str, Callable[[Op], int]] = {
     "matmul": _contraction,
     "einsum": _einsum,
     "attention": _attention,
+    **dict.fromkeys(["conv2d", "conv3d"], lambda op: convolution_flops(op.result, op.args[1])),
     "experts": _experts,
     "grouped_linear": _contraction,
 }

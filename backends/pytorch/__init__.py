@@ -10,21 +10,26 @@ from shardwright.backends.pytorch.blocks import emit_blocks
 from shardwright.backends.pytorch.source import Lines, literal
 from shardwright.backends.pytorch.stages import emit_stages
 from shardwright.backends.pytorch.train import emit_train
+from shardwright.ir.graph import Region
 from shardwright.ir.program import Program
 
 _FROM_IMPORT = re.compile(r"^\s*from ([\w.]+) import (?:\(([^)]*)\)|([\w, ]*))", re.MULTILINE)
 
 
 def emit_source(
-    program: Program, imports: Mapping[str, bytes] = {}, compiled: bool = False
+    program: Program,
+    imports: Mapping[str, bytes] = {},
+    compiled: bool = False,
+    weight: Region | None = None,
 ) -> dict[str, str | bytes]:
     """Each Python file of the program, by its path. `imports` are the user's, by module name.
 
-    With `compiled`, the blocks run through torch.compile.
+    With `compiled`, the blocks run through torch.compile. `weight` gives that of a micro-batch's
+    loss, for a model that has its own.
     """
     files = {
-        "train.py": emit_train(program, compiled),
-        "blocks.py": emit_blocks(program.graph, bool(imports), compiled),
+        "train.py": emit_train(program, compiled, weighs=weight is not None),
+        "blocks.py": emit_blocks(program.graph, bool(imports), compiled, weight),
     }
     stages = emit_stages(program)
     if evaluation := program.evaluation:

@@ -61,11 +61,15 @@ def _needs(op: Op) -> Iterator[str]:
         yield op.kwargs["axis"]
 
 
-def emit_blocks(graph: Graph, has_imports: bool, compiled: bool = False) -> str:
+def emit_blocks(
+    graph: Graph, has_imports: bool, compiled: bool = False, weight: Region | None = None
+) -> str:
     out = Lines()
     reserved = _RESERVED | {axis for axis, _ in graph.mesh.sizes}
     if graph.constants.outputs and graph.trains:  # An evaluation borrows them.
         _emit_constants(out, graph.constants, reserved)
+    if weight:
+        _emit_weight(out, weight, reserved)
     for block in graph.blocks.values():
         calls = describe_calls([call.name for call in graph.calls if call.block == block.name])
         _emit_block(out, block, calls, reserved, compiled)
@@ -118,6 +122,16 @@ def _emit_constants(out: Lines, region: Region, reserved: frozenset[str]) -> Non
         function.write()
         entries = (f"{k}: {function.text(v)}" for k, v in zip(keys, region.outputs, strict=True))
         out.add(f"return {{{', '.join(entries)}}}")
+
+
+def _emit_weight(out: Lines, region: Region, reserved: frozenset[str]) -> None:
+    (region,), _ = without_free_operators([region])
+    function = Function(out, BlockMemory([region]), region, reserved, (), {})
+    out.add("", "")
+    with out.suite("def loss_weight(batch, device)"):
+        out.docstring("A micro-batch's weight in the step's mean. Runs on the host, beforehand.")
+        function.write()
+        out.add(f"return {function.text(*region.outputs)}")
 
 
 def _emit_block(

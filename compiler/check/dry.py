@@ -8,9 +8,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from shardwright.backends.runtime.data.batch import Staged
 from shardwright.backends.runtime.errors import counted
 from shardwright.compiler.check.job import Fault
 from shardwright.compiler.check.plan import Plan, read_folder
@@ -76,27 +73,16 @@ def _walk(plan: Plan, index: int, network: Network) -> Counter[str]:
     mesh = import_module("runtime.mesh").Mesh(plan.layout, META)
     model = import_module("runtime.model").Model(mesh, plan.layout)
     optimizer = import_module("runtime.optimizer").Optimizer(mesh, model, plan.settings)
-    batch = import_module("runtime.data").Batch(mesh, _blank(plan), seed=0, step=1)
+    blank = task_of(plan.settings).blank(
+        plan.program.micro_batches, plan.settings["train"]["micro_batch"]
+    )
+    batch = import_module("runtime.data").Batch(mesh, blank, seed=0, step=1)
     stage = import_module("stages").STAGES[index](mesh, model, optimizer)
     with closing(model):
         counts = follow(plan.program, stage)
         if evaluation := plan.program.evaluation:
             follow(evaluation, import_module("evaluation").STAGES[index](mesh, model, stage))
     return counts
-
-
-def _blank(plan: Plan) -> Staged:
-    train = plan.settings["train"]
-    samples = plan.program.micro_batches, train["micro_batch"]
-    if plan.settings["model"]["task"] != "causal_lm":
-        types = task_of(plan.settings).batch_types(train["micro_batch"])
-        return {
-            name: torch.zeros((), dtype=type.dtype).expand(samples[0], *type.shape)
-            for name, type in types.items()
-        }
-    if plan.settings["data"].get("mask_documents"):
-        return torch.zeros(4, *samples, train["seq_len"], dtype=torch.int64)
-    return torch.zeros(*samples, train["seq_len"] + 1, dtype=torch.int64)
 
 
 def _fault(plan: Plan, index: int, error: Exception) -> Fault:

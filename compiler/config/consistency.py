@@ -29,6 +29,14 @@ _INSTEAD = {
     ("model.config", "model.module"): "give a module's arguments beside its `_target_`",
 }
 
+_ABOUT_TOKENS = "weights tokenizer field chat_template pack mask_documents end_of_text overlong"
+_NOT_FOR_CUSTOM = {
+    "data.path": "give the path to your Dataset, as an argument in `data.dataset`",
+    **{f"data.{name}": "do that in your Dataset" for name in _ABOUT_TOKENS.split()},
+    "eval.path": "hold a part of the Dataset out with `eval.fraction`",
+    "train.z_loss": "add the term to the model's own loss",
+}
+
 
 def without_replaced_model(before: Node, after: Node, defaults: Node) -> Node:
     """If a layer names a model in a new way, drops the earlier model and what was said of it.
@@ -49,7 +57,7 @@ def without_replaced_model(before: Node, after: Node, defaults: Node) -> Node:
 
 def check_consistency(config: Config, tree: Node) -> None:
     """Checks the keys that no statement can set. `compiler/strategy` checks the others."""
-    checks = _check_model, _check_optimizer, _check_precision, _check_recompute
+    checks = _check_model, _check_custom_task, _check_optimizer, _check_precision, _check_recompute
     for check in (*checks, _check_eval, _check_checkpoint, _check_size):
         check(_Given(config, tree))
 
@@ -84,6 +92,21 @@ def _check_model(given: _Given) -> None:
             if given.changed(key) and key not in MODEL_SOURCES[source]:
                 help = _INSTEAD.get((key, source), "leave it out")
                 raise given.error(f"`{key}` has no effect with `{source}`", key, source, help=help)
+
+
+def _check_custom_task(given: _Given) -> None:
+    if given.config.model.task != "custom":
+        return
+    for key, help in _NOT_FOR_CUSTOM.items():
+        if given.changed(key):
+            message = f"`{key}` has no effect with `model.task=custom`"
+            raise given.error(message, key, "model.task", help=help)
+    if not given.changed("model.module"):
+        help = "name your `nn.Module` in `model.module`"
+        raise given.error("`model.task=custom` needs your own model", "model.task", help=help)
+    if not given.changed("data.dataset"):
+        help = "name it as in `data: {dataset: {_target_: pictures.Pictures}}`"
+        raise given.error("`model.task=custom` needs your own Dataset", "model.task", help=help)
 
 
 def _check_optimizer(given: _Given) -> None:

@@ -9,7 +9,6 @@ from shardwright.compiler.config.keys import default_of, either, spell
 from shardwright.ir.diagnostics import Location, UserError
 
 DEFAULT_ONLY = (
-    "model.task",
     "model.freeze",
     "model.lora",
     "parallel.cp",
@@ -18,6 +17,7 @@ DEFAULT_ONLY = (
 )
 
 WORKING_VALUES: dict[str, tuple[Any, ...]] = {
+    "model.task": ("causal_lm", "custom"),
     "optimizer.name": ("adamw", "adam", "sgd"),
     **{key: (default_of(key),) for key in DEFAULT_ONLY},
 }

@@ -12,6 +12,7 @@ from shardwright.compiler.inspect.names import abbreviate, ranges
 from shardwright.compiler.inspect.parameters import Placed, list_parameters
 from shardwright.compiler.inspect.selection import Selection, format_excerpt
 from shardwright.compiler.outlay import describe_step
+from shardwright.compiler.step_text import describe_samples
 from shardwright.compiler.strategy.mesh import describe_mesh
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.program import Program
@@ -28,7 +29,8 @@ def plan(folder: ProgramFolder, selection: Selection) -> str:
         train = folder.settings["train"]
         samples = program.micro_batches * train["micro_batch"] * mesh.size("dp")
         micro_batches = counted(program.micro_batches, "micro-batch", "es")
-        step = f"{samples} x {train['seq_len']} tokens in {train['precision']}; "
+        size = describe_samples(folder.settings["model"]["task"], samples, train["seq_len"])
+        step = f"{size} in {train['precision']}; "
         step += f"a rank runs {micro_batches} of {train['micro_batch']}"
     with folder.reading(folder.out / "manifest.json"):
         parameters, parallel = counted(manifest["parameters"], "parameter"), manifest["parallel"]

@@ -42,6 +42,8 @@ class Model:
     """On the meta device, in training mode, with fp32 parameters."""
     forward: Callable[..., torch.Tensor]
     """From a task's inputs, such as token ids, to logits."""
+    call: Callable[..., object] | None = None
+    """The module's own forward, with whatever that takes and returns."""
     pretrained: bool
     """Whether its parameters start from a file."""
     tokenizer: str | None
@@ -79,6 +81,7 @@ def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) 
         name=built.name,
         module=module,
         forward=lambda *inputs: _logits(forward(*inputs)),
+        call=forward,
         pretrained=saved is not None,
         tokenizer=str(built.tokenizer) if built.tokenizer else None,
         max_positions=built.max_positions,

@@ -44,7 +44,7 @@ def plan_config(loaded: LoadedConfig, *, rows: int, free: bool = False) -> Plan:
 
 def plan_model(loaded: LoadedConfig, model: Model, imports: Imports, *, rows: int) -> Plan:
     space, tally = Space(loaded, model.module), Tally()
-    task = load_task(loaded.config)
+    task = load_task(loaded.config, loaded.folder)
     graphs = Graphs(lambda n, asked: trace_task(model, task, imports, asked, n).graph)
     cluster, limit = with_nominal_speeds(loaded.config.cluster), Limit.of(loaded.config)
 

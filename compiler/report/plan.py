@@ -11,8 +11,11 @@ from shardwright.compiler.report.blocks import describe_blocks
 from shardwright.compiler.report.memory import describe_memory
 from shardwright.compiler.report.timeline import describe_timeline
 from shardwright.compiler.report.traffic import describe_traffic
+from shardwright.compiler.step_text import describe_samples
 from shardwright.ir.program import Program
 from shardwright.passes.timing import Prediction
+
+_PRODUCT = "{:,} \N{MULTIPLICATION SIGN} {:,}"
 
 
 def describe_plan(
@@ -53,6 +56,7 @@ def _facts(
 ) -> list[str]:
     mesh, train, memory = program.graph.mesh, settings["train"], settings["memory"]
     samples = program.micro_batches * train["micro_batch"] * mesh.size("dp")
+    size = describe_samples(settings["model"]["task"], samples, train["seq_len"], _PRODUCT)
     offloaded = (key for key, tier in memory["offload"].items() if key != "path" and tier != "none")
     facts = [
         PurePath(model).name,
@@ -63,6 +67,6 @@ def _facts(
         memory["recompute"] != "none" and f"{memory['recompute']} recompute",
         *(f"{key} on {memory['offload'][key]}" for key in offloaded),
         train["precision"],
-        f"{samples:,} \N{MULTIPLICATION SIGN} {train['seq_len']:,} tokens a step",
+        f"{size} a step",
     ]
     return [fact for fact in facts if fact]

@@ -45,7 +45,12 @@ def logits_bytes(graph: Graph) -> int:
 
 def _logits(graph: Graph) -> Value:
     loss = loss_of(graph.block_of(graph.calls[-1]).forward)
-    assert loss is not None, "the last call computes the loss"
+    if loss is None:
+        raise UserError(
+            "a loss that the model computes itself cannot run in chunks",
+            key="memory.loss_chunk",
+            help="leave the setting out",
+        )
     return loss.operands[0]
 
 

@@ -18,7 +18,8 @@ def split_sequence(plan: Propagator, inputs: Sequence[Placement]) -> dict[Value,
     """Add to `plan.chosen`, and return the block's inputs and outputs that are split."""
     body, ranks = plan.body, plan.ranks
     edges = {v: p for v, p in zip(body.inputs, inputs, strict=True) if isinstance(p, Shard)}
-    tokens = {op.result: _by_position(op.result, ranks) for op in body.ops if op.kind == "batch"}
+    fields = (op.result for op in body.ops if op.kind == "batch")
+    tokens = {field: _by_position(field, ranks) for field in fields if field.ndim == 2}
 
     def keeps_positions(op: Op, split: Split) -> bool:
         rule = plan.rules[op]
@@ -31,6 +32,8 @@ def split_sequence(plan: Propagator, inputs: Sequence[Placement]) -> dict[Value,
     # split only those that join an edge: elsewhere it would cost a gather to get there and back.
     located = plan.spread_from({**tokens, **edges}, keeps_positions).shards
     edges |= {v: located[v] for v in body.outputs if v in located and v not in body.inputs}
+    if not (tokens or body.inputs):  # A picture, say, has positions only once it is embedded.
+        edges = {v: _by_position(v, ranks) for v in body.outputs if v.ndim == 3}
     plan.chosen.update(plan.spread_from(edges, is_free).splits)
     return edges
 

@@ -9,7 +9,7 @@ from shardwright.ir import operators
 from shardwright.ir.chunks import loop_in
 from shardwright.ir.graph import Op, Region
 from shardwright.ir.transfers import IN_BLOCKS, Transfer
-from shardwright.passes.costs import matmul_flops
+from shardwright.passes.costs import convolution_flops, matmul_flops
 from shardwright.passes.timing.hardware import Rates
 from shardwright.passes.timing.network import Network
 
@@ -86,6 +86,9 @@ def _flops(op: Op, multiprocessors: int | None) -> float:
     if op.kind == "attention_backward":  # five products for the forward's two
         q, k = op.args[1:3]
         return float((5 if op.kwargs["causal"] else 10) * q.type.numel * k.shape[2])
+    if op.kind == "convolution_backward" and op.args[2].ndim > 3:
+        dy, _, weight, *_, (for_input, for_weight, _) = op.args
+        return (for_input + for_weight) * convolution_flops(dy, weight)
     if op.kind not in _PRODUCTS:
         return matmul_flops(op)
     batch, rows, columns, inner = _PRODUCTS[op.kind](op)

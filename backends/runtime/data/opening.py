@@ -8,8 +8,10 @@ from typing import Any
 
 from ..errors import UsageError, counted
 from .blend import Blend, Part
+from .dataset import FOLDER as MODULES
 from .dataset import UserDataset
 from .documents import Documents
+from .named import NamedDataset
 from .source import Source
 from .tokens import Corpus
 
@@ -49,8 +51,12 @@ def open_sources(program: Path, settings: Mapping[str, Any], vocab: int) -> Sour
             return Corpus(paths, **options)
         return Documents(paths, pack=pack, overlong=overlong, folder=program / FOLDER, **options)
 
-    if data.get("dataset"):
-        training: list[Source] = [UserDataset(program, data, vocab=vocab, seq_len=seq_len)]
+    if "sample" in prepared:
+        training: list[Source] = [
+            NamedDataset(program / MODULES, data["dataset"], prepared["sample"])
+        ]
+    elif data.get("dataset"):
+        training = [UserDataset(program, data, vocab=vocab, seq_len=seq_len)]
     else:
         training = [corpus(names) for names in _groups(prepared, data.get("weights"))]
     has_path = settings.get("eval", {}).get("path")
