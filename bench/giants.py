@@ -10,7 +10,15 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-RECIPES = ("bloom-176b", "mt-nlg-530b", "gpt3-175b", "llama3-8b", "llama3-70b", "llama3-405b")
+RECIPES = (
+    "bloom-176b",
+    "mt-nlg-530b",
+    "gpt3-175b",
+    "llama3-8b",
+    "llama3-8b-128k",
+    "llama3-70b",
+    "llama3-405b",
+)
 
 
 class Cost(NamedTuple):

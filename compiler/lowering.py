@@ -14,6 +14,7 @@ from shardwright.passes.backward import Backward
 from shardwright.passes.base import History, Pass
 from shardwright.passes.canonicalize import Canonicalize
 from shardwright.passes.chunk_loss import ChunkLoss
+from shardwright.passes.context import Context
 from shardwright.passes.debug import CollectProbes, DetectNan, Watch
 from shardwright.passes.documents import MaskDocuments
 from shardwright.passes.evaluate import Evaluate
@@ -50,7 +51,7 @@ def lower(traced: Graph, strategy: Strategy, reconsider: Reconsider | None = Non
     """With `reconsider`, the error for a plan above its budget names settings that fit."""
     mesh = strategy.mesh
     history = History(replace(traced, mesh=mesh))
-    graph: Graph = history.run(canonicalizing(strategy), *folding(strategy), splitting(strategy))
+    graph: Graph = history.run(canonicalizing(strategy), *folding(strategy), *splitting(strategy))
     cuts, chunks = strategy.cuts, mesh.size("pp") * strategy.chunks
     if cuts is None and len(cut_points(graph)) < chunks - 1:
         # Too few layers. A cut inside one changes the blocks, so the passes start again.
@@ -81,8 +82,10 @@ def folding(strategy: Strategy) -> Iterator[Pass[Graph, Graph]]:
     yield Precision(dtype=DTYPES[strategy.precision])
 
 
-def splitting(strategy: Strategy) -> Pass[Graph, Graph]:
-    return Tensor(
+def splitting(strategy: Strategy) -> Iterator[Pass[Graph, Graph]]:
+    if strategy.mesh.size("cp") > 1:
+        yield Context(rules=strategy.rules)
+    yield Tensor(
         splits=strategy.splits,
         sequence=strategy.sequence,
         rules=strategy.rules,
@@ -128,7 +131,7 @@ def finishing_blocks(strategy: Strategy) -> Iterator[Pass[Graph, Graph]]:
         yield DetectNan()
     if strategy.matmul == "auto" and strategy.device == "cpu":
         yield ChooseMatmuls()
-    if strategy.mesh.world_size > strategy.mesh.size("dp") * strategy.mesh.size("pp"):
+    if strategy.mesh.size("tp") > 1:
         yield HideCollectives()
 
 

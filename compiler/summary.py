@@ -31,6 +31,7 @@ from shardwright.compiler.strategy.mesh import describe_mesh
 from shardwright.ir import operators
 from shardwright.ir.extents import offloaded
 from shardwright.ir.graph import Graph, Op
+from shardwright.passes.context.attention import describe_ways
 from shardwright.passes.costs import matmul_flops
 from shardwright.passes.tensor.directives import matrices
 from shardwright.passes.tensor.user_rules import find_rule
@@ -81,6 +82,11 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     size = describe_samples(compiled.config.model.task, samples, train.seq_len)
     yield "step", f"{size}; a rank runs {micro_batches} of {train.micro_batch}"
     program = compiled.lowered.program
+    if (cp := mesh.size("cp")) > 1:
+        yield (
+            "context",
+            f"{train.seq_len // cp} positions on a rank; {describe_ways(program.graph)}",
+        )
     for index, stage in enumerate(manifest["stages"]):
         chunks = (
             describe_calls([call.name for call in program.graph.calls if call.chunk == chunk])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardwright.ir import aten, experts
+from shardwright.ir import aten, context, experts
 from shardwright.ir.autocast import widened
 from shardwright.ir.graph import Op, Value
 from shardwright.ir.types import COPY, PARTIAL, REPLICATE, Placement, Shard, TensorType
@@ -34,6 +34,9 @@ gradient placements, so no collective has a formula of its own."""
 
 COLLECTIVES = frozenset({"all_reduce", "all_gather", "reduce_scatter"})
 """With `async_op=True` one is only started. Its result is then a buffer for `wait` alone."""
+
+COMMUNICATING = COLLECTIVES | context.COMMUNICATING
+"""All ranks of a group must reach each of these in the same order."""
 
 OVERWRITES = {"cross_entropy_backward": 1, "shard_cross_entropy_backward": 1}
 """Each writes its result over the argument at this place."""
@@ -111,6 +114,7 @@ def _resized(x: Value, dim: int, size: int) -> Types:
 
 
 SIGNATURES: dict[str, Callable[..., Types]] = {
+    **context.SIGNATURES,
     **experts.SIGNATURES,
     "tensor": _literal,
     "to": lambda x, dtype: (TensorType(x.shape, dtype),),
@@ -149,8 +153,11 @@ SIGNATURES: dict[str, Callable[..., Types]] = {
     "rotary_heads_backward": _same,
     # (q, k, v, additive mask, causal=, dropout=, scale=) on [batch, heads, seq, features].
     # The second result is the log-sum-exp, with whatever else the device's kernel keeps.
-    "attention": _attention,
-    "attention_backward": lambda dy, q, k, v, *_, **__: _like(q, k, v),
+    **dict.fromkeys(["attention", "ring_attention"], _attention),
+    **dict.fromkeys(
+        ["attention_backward", "ring_attention_backward"],
+        lambda dy, q, k, v, *_, **__: _like(q, k, v),
+    ),
     # The summed loss and the log-probabilities.
     "cross_entropy": lambda logits, targets: (_float32(), _float32(*logits.shape)),
     # Each token's log-sum-exp, which the backward takes as well for a z-loss.

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
+from shardwright.ir import context
 from shardwright.ir.chunks import loop_in
 from shardwright.ir.extents import copied_elements, extent, staging
 from shardwright.ir.graph import Op, Region
@@ -121,11 +122,18 @@ def _collective(elements: Callable[[Op, int], int]) -> InBlock:
     return transfers
 
 
+def _across_positions(op: Op, mesh: Mesh) -> list[Transfer]:
+    ranks = Ranks(op.kwargs["axis"], op.kwargs["ranks"])
+    sent = context.messages(op)
+    return [Transfer(kind, ranks, n, dtype, "operator", op) for kind, n, dtype in sent]
+
+
 IN_BLOCKS: dict[str, InBlock] = {
     "all_reduce": _collective(lambda op, ranks: op.result.type.numel),
     "all_gather": _collective(lambda op, ranks: op.args[0].type.numel * ranks),
     "reduce_scatter": _collective(lambda op, ranks: op.result.type.numel * ranks),
     "all_to_all": _collective(lambda op, ranks: op.args[0].type.numel),
+    **dict.fromkeys(context.COMMUNICATING, _across_positions),
 }
 """The operators that communicate. Only a shard's type counts the padding."""
 

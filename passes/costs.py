@@ -21,9 +21,14 @@ def convolution_flops(output: Value, weight: Value) -> int:
     return 2 * output.type.numel * math.prod(weight.shape[1:])
 
 
+def keys_met(attention: Op, k: Value) -> int:
+    """In a ring, those of every rank."""
+    return k.shape[2] * attention.kwargs.get("ranks", 1)
+
+
 def _attention(op: Op) -> int:
     q, k = op.args[:2]
-    return (2 if op.kwargs["causal"] else 4) * q.type.numel * k.shape[2]
+    return (2 if op.kwargs["causal"] else 4) * q.type.numel * keys_met(op, k)
 
 
 def _experts(op: Op) -> int:
@@ -37,6 +42,7 @@ _MATMULS: dict[str, Callable[[Op], int]] = {
     "matmul": _contraction,
     "einsum": _einsum,
     "attention": _attention,
+    "ring_attention": _attention,
     **dict.fromkeys(["conv2d", "conv3d"], lambda op: convolution_flops(op.result, op.args[1])),
     "experts": _experts,
     "grouped_linear": _contraction,

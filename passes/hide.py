@@ -31,7 +31,8 @@ class HideCollectives(Pass[Graph, Graph]):
 
 def _hide(region: Region) -> Region:
     collectives = [op for op in region.ops if op.kind in operators.COLLECTIVES]
-    fixed = {*collectives, *(loop.ops if (loop := loop_in(region)) else ())}
+    fixed = {op for op in region.ops if op.kind in operators.COMMUNICATING}
+    fixed.update(loop.ops if (loop := loop_in(region)) else ())
     ops = list(region.ops)
     for collective in (op for op in collectives if not (loop and op in loop.ops)):
         place = ops.index(collective)

@@ -60,7 +60,7 @@ def _is_large(op: Op, static: Collection[Value], device: DeviceKind) -> bool:
     if op.kind == "attention":
         return attention.kernel(op, device) == "plain"
     return matmul_flops(op) > 0 and all(
-        x not in static and x.type.numel < op.result.type.numel for x in op.operands
+        x not in static and x.type.numel < op.results[0].type.numel for x in op.operands
     )
 
 

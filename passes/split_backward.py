@@ -68,7 +68,7 @@ def _deferred(backward: Region, static: Collection[Value]) -> set[Op]:
     users = backward.users()
     tail: set[Op] = set()
     for op in reversed(backward.ops):
-        is_fixed = op.kind in operators.COLLECTIVES or operators.is_random(op)
+        is_fixed = op.kind in operators.COMMUNICATING or operators.is_random(op)
         is_returned = any(result in backward.outputs for result in op.results)
         readers = (user for result in op.results for user in users[result])
         if not (is_fixed or is_returned) and all(u in tail and not is_product(u) for u in readers):

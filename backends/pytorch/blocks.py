@@ -24,7 +24,17 @@ _IMPORTS = {
     "dist": "import torch.distributed as dist",
     "F": "import torch.nn.functional as F",
 }
-_RUNTIME_MODULES = ("attention", "experts", "fused", "kernels", "losses", "matmul", "shards")
+_RUNTIME_MODULES = (
+    "attention",
+    "experts",
+    "fused",
+    "kernels",
+    "losses",
+    "matmul",
+    "ring",
+    "shards",
+    "zigzag",
+)
 _COMPILED = "@compiled"
 _CONTEXT = {"weight": "w", "batch": "batch", "constant": "constants", "scalar": "scalars"}
 _CONTEXT |= {"add_squares": "watch", "check_value": "check", "check_gradient": "check"}

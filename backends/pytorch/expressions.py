@@ -5,7 +5,7 @@ from typing import Any
 
 from shardwright.backends.pytorch import source
 from shardwright.backends.pytorch.source import ATOM, Expr, call, literal
-from shardwright.ir import aten, operators
+from shardwright.ir import aten, context, operators
 from shardwright.ir.autocast import HALF
 from shardwright.ir.footprint import overwrites
 from shardwright.ir.graph import DEVICE, Op, Value
@@ -187,6 +187,16 @@ def _attention(op: Op, /, *args: Any, scale: Any, **options: Any) -> Expr:
     return call(name, *_given(args), scale=scale, **{k: v for k, v in options.items() if v})
 
 
+def _across_positions(op: Op, /, *args: Any, axis: str, ranks: int) -> Expr:
+    return call(f"zigzag.{op.kind}", *args, Expr(axis))
+
+
+def _ring(op: Op, /, *args: Any, axis: str, scale: Any, causal: bool, **_: Any) -> Expr:
+    name = "ring.forward" if op.kind == "ring_attention" else "ring.backward"
+    options = {"causal": True} if causal else {}
+    return call(name, *(x for x in args if x is not None), Expr(axis), scale=scale, **options)
+
+
 def _tiling(op: Op, axis: str) -> Expr:
     placements = (value.type.placement(axis) for value in (*op.operands, *op.results))
     shard = next(placement for placement in placements if isinstance(placement, Shard))
@@ -239,6 +249,8 @@ SPELLINGS: dict[str, Spelling] = {
     **{kind: infix(symbol, source.COMPARISON) for kind, symbol in _COMPARISONS.items()},
     **dict.fromkeys(["all_gather", "reduce_scatter", "take_shard"], _reshard),
     **dict.fromkeys(["attention", "attention_backward"], _attention),
+    **dict.fromkeys([context.OWN_POSITIONS, *context.COLLECTIVES], _across_positions),
+    **dict.fromkeys(context.RINGS, _ring),
     "add": infix("+", source.SUM),
     "sub": infix("-", source.SUM),
     "mul": infix("*", source.PRODUCT),

@@ -185,12 +185,13 @@ def _init(out: Lines, step: Step, used: set[str]) -> None:
 
 
 def _constants(out: Lines, program: Program) -> None:
-    given = {"w": f"self.model.bucket({literal(CONSTANTS).text}).weights", "device": "self.device"}
+    given = {"w": f"self.model.bucket({literal(CONSTANTS).text}).weights"}
     leading, trailing = blocks.context(program.graph.constants)
+    arguments = [given.get(name, f"self.{name}") for name in (*leading, *trailing)]
     out.add("@cached_property")
     with out.suite("def constants(self)"):
         if not program.graph.trains:
             out.add("return self.training.constants")
             return
         out.comment("Not in __init__: the buffers get their values later.")
-        out.add(f"return blocks.constants({', '.join(given[n] for n in (*leading, *trailing))})")
+        out.add(f"return blocks.constants({', '.join(arguments)})")

@@ -12,7 +12,7 @@ from shardwright.ir.graph import Op, Region, Value
 
 _LONGEST_INLINED = 64
 _LONGEST_NAME = 18
-_PLACED = operators.COLLECTIVES | operators.CHUNK_TOTALS | {"wait"}
+_PLACED = operators.COMMUNICATING | operators.CHUNK_TOTALS | {"wait"}
 _VIEWS = frozenset(
     {"reshape", "transpose", "permute", "unsqueeze", "expand", "slice", "select", "take_chunk"}
 )

@@ -126,6 +126,24 @@ def backward(
     return dq, _sum_heads(dk, key_heads), _sum_heads(dv, key_heads)
 
 
+def log_sums_in(stats: Stats, out: Tensor) -> Tensor:
+    """Each query's log-sum-exp, as [batch, heads, queries], from any kernel but the plain one."""
+    return stats[0].flatten(2)[..., : out.shape[2]]
+
+
+def stats_of(log_sums: Tensor, q: Tensor, k: Tensor, causal: bool) -> Stats:
+    """The way back, for a call with no mask and no dropout, whose generator's state is not read."""
+    chosen, log_sums = kernel(q, k, None, causal, 0.0), log_sums.contiguous()
+    if chosen == "cpu":
+        return (log_sums,)
+    if chosen == "flash":
+        return log_sums, q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)
+    unread = q.new_empty((), dtype=torch.int64)
+    if chosen == "cudnn":
+        return log_sums.unsqueeze(-1), unread, unread
+    return F.pad(log_sums, (0, -q.shape[2] % 32), value=torch.inf), unread, unread
+
+
 def _dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 

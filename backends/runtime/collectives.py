@@ -1,7 +1,7 @@
-"""All-gather and reduce-scatter, with no temporary the size of the data on any backend.
+"""Collectives on flat, contiguous tensors, with no temporary the size of the data on any backend.
 
-Both take flat, contiguous tensors, the longer being one of the shorter for each rank of the group.
-gloo's own forms copy all of it first, so there they are made of sends and receives.
+In an all-gather or a reduce-scatter, the longer tensor is one of the shorter for each rank. gloo's
+own forms of these copy all of it first, so there they are made of sends and receives.
 """
 
 from collections.abc import Sequence
@@ -74,6 +74,18 @@ def reduce_scatter(output: Tensor, input: Tensor, group: Any, async_op: bool = F
         for terms in received.values():
             sums.add_(terms)
     return _Batch() if async_op else None
+
+
+def all_to_all(output: Tensor, input: Tensor, group: Any, async_op: bool = False) -> Any:
+    """Send each rank its slice of `input`, and fill each slice of `output` from its rank."""
+    return dist.all_to_all_single(output, input, group=group, async_op=async_op)
+
+
+def shift(output: Tensor, input: Tensor, group: Any) -> _Batch:
+    """Start sending `input` to the next rank of a ring, and filling `output` from the previous."""
+    ranks = dist.get_process_group_ranks(group)
+    place = ranks.index(dist.get_rank())
+    return _exchange({ranks[(place + 1) % len(ranks)]: input}, {ranks[place - 1]: output}, group)
 
 
 def scatter_into(sums: Tensor, input: Tensor, group: Any, *, add: bool) -> _Adding:

@@ -110,6 +110,10 @@ class Mesh:
         for axis in self.lines():
             dist.all_reduce(probe, group=axis.group)
             collectives.all_gather(probe.new_empty(axis.size), probe, axis.group)
+        if (cp := self["cp"]).size > 1:
+            sent = probe.new_zeros(cp.size)
+            collectives.all_to_all(torch.empty_like(sent), sent, cp.group)
+            collectives.shift(torch.empty_like(probe), probe, cp.group).wait()
         for link in map(self.link, self._peers):
             link.exchange(send=[probe], receive=[(probe.shape, probe.dtype)])
 

@@ -40,6 +40,8 @@ class Boundary:
     """On one rank."""
     taps: tuple[Tap, ...]
     """Places at which the plain model may show it, the likeliest first."""
+    positions: int | None = None
+    """The dimension that is split over cp."""
 
 
 @dataclass(eq=False)
@@ -54,7 +56,7 @@ class _Node:
 def find_boundaries(plan: Plan, modules: Mapping[str, str]) -> list[Boundary]:
     """`modules` gives each module path the first path of the same module."""
     flat = _Flat(plan.folded, modules)
-    found = []
+    found, is_split = [], plan.graph.mesh.size("cp") > 1
     for index, (nodes, needed) in enumerate(zip(flat.crossing, _needs(plan.folded), strict=True)):
         wanted = [node for node, needs in zip(nodes, needed, strict=True) if needs]
         sides: list[tuple[int, Phase, list[_Node]]] = [
@@ -63,14 +65,23 @@ def find_boundaries(plan: Plan, modules: Mapping[str, str]) -> list[Boundary]:
         ]
         for call, phase, crossing in sides:
             results = plan.graph.block_of(plan.graph.calls[call]).phases[phase].outputs
-            if [v.type.global_shape for v in results] != [node.type.shape for node in crossing]:
+            if [v.ndim for v in results] != [len(node.type.shape) for node in crossing]:
                 continue
             for position, (node, value) in enumerate(zip(crossing, results, strict=True)):
                 is_local = any(placement is LOCAL for _, placement in value.type.placements)
                 taps = tuple(flat.taps(node, index if phase == "backward" else None))
-                if taps and value.dtype.is_floating_point and not is_local:
-                    found.append(Boundary(call, phase, position, value.type, taps))
+                dim = _positions_dim(plan, shape := value.type.global_shape, node.type.shape)
+                fits = dim is not None if is_split else shape == node.type.shape
+                if taps and fits and value.dtype.is_floating_point and not is_local:
+                    found.append(Boundary(call, phase, position, value.type, taps, dim))
     return found
+
+
+def _positions_dim(plan: Plan, part: tuple[int, ...], whole: tuple[int, ...]) -> int | None:
+    """The dimension that cp splits, if the positions have it to themselves."""
+    length, ranks = plan.settings["train"]["seq_len"], plan.graph.mesh.size("cp")
+    dims = [dim for dim, size in enumerate(whole) if size == length == part[dim] * ranks]
+    return dims[0] if dims and ranks > 1 else None
 
 
 def _needs(graph: Graph) -> Iterator[list[bool]]:

@@ -105,7 +105,7 @@ class Plain:
     def _run_apart(self, sample: Sample, batch: Fields, count: float, mode: Mode) -> Values:
         """Each document alone. Their values are put side by side, as the program has them."""
         module, boundaries = self._watched(sample)
-        by_token = [b for b in boundaries if b.type.global_shape[:2] == batch["ids"].shape]
+        by_token = [b for b in boundaries if b.taps[0].type.shape[:2] == batch["ids"].shape]
         parts: dict[Key, list[Tensor]] = defaultdict(list)
         for document in _documents(batch):
             taps = Taps(module, by_token, document["ids"].shape)

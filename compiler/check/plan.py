@@ -69,7 +69,7 @@ class Plan:
         return Path.cwd()
 
     def coordinates(self, rank: int) -> dict[str, int]:
-        found = dict.fromkeys(("pp", "dp", "tp"), 0)
+        found = dict.fromkeys(("pp", "dp", "cp", "tp"), 0)
         for axis, size in reversed(self.layout["mesh"]):
             rank, found[axis] = divmod(rank, size)
         return found
@@ -108,7 +108,7 @@ class Plan:
     def watched(self) -> list[int]:
         """The micro-batches of each rank whose boundary values are compared."""
         count = self.program.micro_batches
-        if count * self.graph.mesh.size("dp") * self.boundary_bytes <= RECORD_BYTES:
+        if count * self.graph.mesh.data_ranks * self.boundary_bytes <= RECORD_BYTES:
             return list(range(count))
         return sorted({0, count - 1})
 

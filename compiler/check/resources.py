@@ -69,7 +69,7 @@ def _plain_bytes(plan: Plan) -> float:
         4 * math.prod(entry["shape"]) * (6 + moments if entry["role"] == "trainable" else 3)
         for entry in plan.layout["parameters"].values()
     )
-    records = len(plan.watched) * plan.graph.mesh.size("dp") * plan.boundary_bytes
+    records = len(plan.watched) * plan.graph.mesh.data_ranks * plan.boundary_bytes
     return PROCESS_BYTES + state + 3 * records + _activation_bytes(plan.folded)
 
 

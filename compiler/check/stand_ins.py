@@ -35,6 +35,7 @@ class Network:
         functions: dict[str, Any] = {
             "get_rank": lambda: self.rank,
             "get_backend": lambda group: "nccl",
+            "get_process_group_ranks": list,
             "new_group": lambda ranks, timeout: tuple(ranks),
             "all_reduce": self._all_reduce,
             ALL_GATHER: partial(self._resize, "all_gather"),

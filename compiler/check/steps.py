@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwright.backends.runtime.boxes import find_boxes
+from shardwright.compiler.check.context import across_positions
 from shardwright.compiler.check.job import START_SECONDS, Fault, Job, Launcher, start_job
 from shardwright.compiler.check.measure import (
     EPSILON,
@@ -178,23 +179,31 @@ class _Comparison:
         return assemble(self._plain.tensors[name].shape, pieces)
 
     def _boundaries(self, expected: Values) -> Iterator[Measurement]:
-        last = len(self._plan.graph.calls) - 1
+        last, mesh = len(self._plan.graph.calls) - 1, self._plan.graph.mesh
         for micro_batch in self._plan.watched:
-            results: dict[tuple[int, int, Phase], dict[int, list[Tensor]]] = {}
+            results: dict[tuple[int, int, int, Phase], dict[int, list[Tensor]]] = {}
             for rank, records in enumerate(self._job.ask("records", micro_batch)):
                 for call, phase, tensors in self._attribute(rank, records):
                     if phase == "backward":
                         tensors = [tensor / self._scale.value for tensor in tensors]
-                    results.setdefault((self._places[rank]["dp"], call, phase), {})[rank] = tensors
-            for dp in range(self._plan.graph.mesh.size("dp")):
+                    place = self._places[rank]
+                    results.setdefault((place["dp"], place["cp"], call, phase), {})[rank] = tensors
+            for dp in range(mesh.size("dp")):
                 sample = Sample(dp, micro_batch)
-                wanted = [(Key.of(b, sample), b.phase, b.type) for b in self._plain.boundaries]
+                wanted = [
+                    (Key.of(b, sample), b.phase, b.type, b.positions)
+                    for b in self._plain.boundaries
+                ]
                 loss = self._plan.graph.block_of(self._plan.graph.calls[last]).forward.outputs[0]
-                wanted.append((Key("loss", last, sample=sample), "forward", loss.type))
-                for key, phase, local in wanted:
+                wanted.append((Key("loss", last, sample=sample), "forward", loss.type, None))
+                for key, phase, local, dim in wanted:
                     assert isinstance(key.subject, int)
-                    by_rank = results.get((dp, key.subject, phase), {})
-                    if key in expected and (whole := self._join(by_rank, key.position, local)):
+                    held = (
+                        results.get((dp, cp, key.subject, phase), {})
+                        for cp in range(mesh.size("cp"))
+                    )
+                    parts = [self._join(by_rank, key.position, local) for by_rank in held]
+                    if key in expected and (whole := across_positions(parts, dim)):
                         yield measure(self._step, key, whole, expected[key])
 
     def _attribute(

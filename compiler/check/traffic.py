@@ -75,7 +75,12 @@ class Traffic:
         for each in self._transfers.of(self._index, item):
             elements = each.by_rank[0] if each.by_rank else each.elements
             dtype = on_wire(each.dtype) if each.purpose == "message" else each.dtype
-            if elements or not each.by_rank:
+            if each.kind == "shift":
+                _, after, *_ = ring = self._ranks(each)
+                yield transfer("receive", ring[-1], dtype, elements)
+                yield transfer("send", after, dtype, elements)
+                yield batch_awaited(ring[-1])
+            elif elements or not each.by_rank:
                 size = None if each.is_scaled else elements
                 yield (event := Event(each.kind, self._ranks(each), dtype, size))
                 yield from [event.awaited()] if each.is_started else ()

@@ -43,7 +43,7 @@ class Collective:
 
     stage: int
     kind: str
-    """`all_reduce`, `all_gather`, `reduce_scatter`, `send` or `receive`."""
+    """`all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all`, `shift`, `send` or `receive`."""
     axis: str
     """The mesh axis along which the group lies, or `all`."""
     ranks: int

@@ -31,6 +31,8 @@ def explain(block: Block) -> Iterator[Reason]:
     whole = Region(ops=tuple(block.ops()))
     producers, users = whole.producers(), whole.users()
     for phase, region in block.phases.items():
+        for op in (op for op in region.ops if op.kind in _ACROSS_POSITIONS):
+            yield Reason(phase, op, op.origin, _ACROSS_POSITIONS[op.kind])
         for op in (op for op in region.ops if op.kind in COLLECTIVES):
             if op.result in gradients:
                 yield Reason(phase, op, op.origin, _OF_GRADIENT[op.kind])
@@ -44,6 +46,14 @@ def explain(block: Block) -> Iterator[Reason]:
             yield Reason(phase, op, origin, text if phase == "forward" else f"recomputed: {text}")
 
 
+_ACROSS_POSITIONS = {
+    "to_heads": "attention needs all positions, so a rank trades its positions for some heads",
+    "to_positions": "after attention, a rank trades its heads for its positions again",
+    "gather_positions": "a rank's queries need the keys and values of all positions",
+    "scatter_positions": "each rank has a partial gradient of all keys and values",
+    "ring_attention": "keys and values go round the ranks, and meet the queries of each",
+    "ring_attention_backward": "keys and values go round again, and their gradients follow them",
+}
 _OF_GRADIENT = {
     "all_reduce": "every rank used the whole input, so each has a partial gradient of it",
     "reduce_scatter": "the input was gathered, so each rank has a partial gradient of it",

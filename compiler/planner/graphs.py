@@ -55,7 +55,7 @@ class Graphs:
     def split(self, samples: int, strategy: Strategy) -> Graph:
         def make() -> Graph:
             folded = replace(self._folded(samples, strategy), mesh=strategy.mesh)
-            return lowering.splitting(strategy).apply(folded)
+            return apply(folded, lowering.splitting(strategy))
 
         graph = self._once(("split", splitting_key(samples, strategy)), make)
         return replace(graph, mesh=strategy.mesh)

@@ -6,11 +6,12 @@ from typing import Any, Literal
 from shardwright.ir.strategy import Mesh, Offload, Strategy
 
 AXES = ("dp", "tp", "pp")
+"""Set together they fix the mesh, in which cp is 1 unless it is set too."""
 RECOMPUTES = ("none", "selective", "full")
 _TIERS = ("none", "cpu", "nvme")
 
 KEYS = (
-    *(f"parallel.{name}" for name in (*AXES, "sequence", "schedule", "chunks")),
+    *(f"parallel.{name}" for name in (*AXES, "cp", "sequence", "schedule", "chunks")),
     "train.micro_batch",
     "parallel.zero",
     "parallel.zero_group",
@@ -64,7 +65,7 @@ class Layout:
     def settings(self) -> dict[str, Any]:
         shape, savings = self.shape, self.savings
         values = (
-            *map(shape.mesh.size, AXES),
+            *map(shape.mesh.size, (*AXES, "cp")),
             *(shape.sequence, shape.schedule, shape.chunks, shape.micro_batch),
             *(savings.zero, savings.zero_group, savings.recompute),
             *vars(savings.offload).values(),

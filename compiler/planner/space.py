@@ -41,6 +41,7 @@ class Space:
         self._shards_parts = bool(partial_shards)
         self._cuts = len(matches((cut for file in files for cut in file.cuts), tree))
         self._keeps_whole = settings["parallel.keep_whole"] is not None
+        self._cps = self._choices("parallel.cp", [1] if self.fixes_mesh else self._contexts(module))
         self.savings = cache(self._savings)
 
     @property
@@ -50,7 +51,7 @@ class Space:
     @property
     def devices(self) -> int:
         """Without `cluster.devices`, this machine's GPUs or else the ranks that are asked for."""
-        cluster, asked = self._config.cluster, self._kept_ranks(AXES)
+        cluster, asked = self._config.cluster, self._kept_ranks([*AXES, "cp"])
         gpus = torch.cuda.device_count() if planned_device(cluster) == "cuda" else 0
         return asked if self.fixes_mesh else max(asked, cluster.devices or gpus)
 
@@ -59,13 +60,13 @@ class Space:
         train = self._config.train
         if train.global_batch:
             return train.global_batch
-        replicas = ranks // self._kept_ranks(["tp", "pp"] if train.accumulation_steps else ["tp"])
+        replicas = ranks // self._kept_ranks(["tp", "cp", *["pp"] * bool(train.accumulation_steps)])
         return max(1, replicas) * train.micro_batch * (train.accumulation_steps or 1)
 
     def widest_stage(self, ranks: int) -> int:
         """The most ranks that one stage can use."""
         tp = self.kept.get("parallel.tp", self._config.cluster.devices_per_node)
-        return tp * self.kept.get("parallel.dp", self.global_batch(ranks))
+        return tp * max(self._cps) * self.kept.get("parallel.dp", self.global_batch(ranks))
 
     @property
     def may_offload(self) -> bool:
@@ -120,19 +121,28 @@ class Space:
     def _choices(self, key: str, free: Iterable[Any]) -> list[Any]:
         return [self.kept[key]] if key in self.kept else list(free)
 
+    def _contexts(self, module: nn.Module) -> list[int]:
+        """Below a model's width in positions, a layer's weights outweigh what cp could save."""
+        length = self._config.train.seq_len
+        width = max((min(p.shape[-2:]) for p in module.parameters() if p.ndim > 1), default=0)
+        is_open = self._config.model.task != "custom"
+        return [cp for cp in divisors(length) if cp == 1 or (is_open and length >= cp * width)]
+
     def _kept_ranks(self, axes: Iterable[str]) -> int:
         return math.prod(self.kept.get(f"parallel.{axis}", 1) for axis in axes)
 
     def _meshes(self, ranks: int) -> Iterator[Mesh]:
         group, node = self.kept.get("parallel.zero_group"), self._config.cluster.devices_per_node
         tps = [tp for tp in divisors(ranks) if tp <= node and (tp > 1 or not self._splits)]
-        for pp, tp in product(
-            self._choices("parallel.pp", divisors(ranks)), self._choices("parallel.tp", tps)
+        for cp, pp, tp in product(
+            self._cps,
+            self._choices("parallel.pp", divisors(ranks)),
+            self._choices("parallel.tp", tps),
         ):
-            dp, idle = divmod(ranks, tp * pp)
-            shards = dp % (group or 1) == 0 and (dp > 1 or not self._shards_parts)
+            dp, idle = divmod(ranks, tp * pp * cp)
+            shards = dp * cp % (group or 1) == 0 and (dp * cp > 1 or not self._shards_parts)
             if not idle and dp in self._choices("parallel.dp", [dp] * shards):
-                yield Mesh.of(dp=dp, tp=tp, pp=pp)
+                yield Mesh.of(dp=dp, tp=tp, pp=pp, cp=cp)
 
     def _pipelines(self, mesh: Mesh) -> list[tuple[str, int]]:
         """Each schedule, with its chunks."""
@@ -153,7 +163,7 @@ class Space:
 
     def _savings(self, mesh: Mesh) -> list[Savings]:
         """The mildest first. They offload what the user's settings call for, and no more."""
-        dp = mesh.size("dp")
+        dp = mesh.data_ranks
         in_node = ranks_per_node(mesh, self._config.cluster.devices_per_node) // mesh.size("tp")
         least = 2 if self._keeps_whole else 1 if self.kept.get("parallel.zero_group") else 0
         stages = self._choices("parallel.zero", range(least, 4) if dp > 1 else [least])

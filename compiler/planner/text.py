@@ -90,7 +90,9 @@ def _reason(plan: Plan) -> str:
 
 
 def _cells(row: Row, plan: Plan) -> dict[str, str]:
-    cells = _layout_cells(row.settings) | {"peak": format_size(row.peak_bytes)}
+    has_cp = any(each.settings["parallel.cp"] > 1 for each in plan.rows)
+    cells = {axis: str(row.settings[f"parallel.{axis}"]) for axis in (*AXES, *["cp"] * has_cp)}
+    cells |= _layout_cells(row.settings) | {"peak": format_size(row.peak_bytes)}
     if plan.assumed:
         cells["nominal cost"] = f"{row.relative_time:.2f}x"
     if any(each.step_seconds for each in plan.rows):
@@ -110,7 +112,6 @@ def _layout_cells(settings: Mapping[str, Any]) -> dict[str, str]:
         if key.startswith("memory.offload.") and tier != "none"
     ]
     return {
-        **{axis: str(settings[f"parallel.{axis}"]) for axis in AXES},
         "sequence": "yes" if settings["parallel.sequence"] else "no",
         "zero": f"{settings['parallel.zero']}" + f" in {group}" * bool(group),
         "schedule": schedule if settings["parallel.pp"] > 1 else "-",

@@ -62,7 +62,7 @@ def describe_traffic(
 
 def _sent(row: Collective) -> float:
     """In a ring, a rank passes on every part but one; an all-reduce goes round twice."""
-    if row.kind == "send":
+    if row.kind in ("send", "shift"):
         return row.nbytes * row.count
     rounds = 2 if row.kind == "all_reduce" else 1
     return rounds * row.nbytes * row.count * (1 - 1 / row.ranks)

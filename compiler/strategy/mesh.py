@@ -26,6 +26,14 @@ def resolve_mesh(settings: Settings) -> Mesh:
         )
     _check_tensor_groups(settings)
     _check_expert_groups(settings)
+    if cp > 1 and settings["model.task"] == "custom":
+        raise settings.error(
+            "a custom task cannot be split over cp",
+            "parallel.cp",
+            "model.task",
+            note="nothing says where the positions lie in its tensors, or how its loss treats them",
+            help="set parallel.cp=1",
+        )
     return mesh
 
 

@@ -9,7 +9,7 @@ from shardwright.ir.footprint.tensors import Tensor, dense_strides, fresh
 from shardwright.ir.graph import Op, Value
 from shardwright.ir.strategy import DeviceKind
 
-_SEQUENCE_FIRST = 0, 2, 1, 3
+SEQUENCE_FIRST = 0, 2, 1, 3
 
 
 def kernel(op: Op, device: DeviceKind) -> Literal["flash", "efficient", "plain"]:
@@ -17,7 +17,7 @@ def kernel(op: Op, device: DeviceKind) -> Literal["flash", "efficient", "plain"]
 
     A GPU is taken to be Ampere or later. cuDNN's kernel counts as flash, whose tensors it has.
     """
-    q, k, _, mask = op.args[1:5] if op.kind == "attention_backward" else op.args[:4]
+    q, k, _, mask = op.args[1:5] if op.kind.endswith("_backward") else op.args[:4]
     features, dropout = q.shape[-1], op.kwargs["dropout"]
     if device == "cpu":
         return "plain" if dropout else "flash"
@@ -37,7 +37,7 @@ def forward(
     if chosen == "flash":
         return [fresh(out, tensors[q].order), fresh(stats)], 0
     if chosen == "efficient":
-        return [fresh(out, _SEQUENCE_FIRST), fresh(stats)], _repeated(q, k) + _bias(mask, k)
+        return [fresh(out, SEQUENCE_FIRST), fresh(stats)], _repeated(q, k) + _bias(mask, k)
     entries = _entries(q, k)
     matrix = entries * q.dtype.itemsize
     kept, dropped = (matrix + entries, matrix) if op.kwargs["dropout"] else (matrix, 0)
@@ -51,7 +51,7 @@ def backward(
 ) -> tuple[list[Tensor], int]:
     dy, q, k, v, mask, out = op.args[:6]
     chosen = kernel(op, device)
-    gradients = [fresh(x, None if chosen == "plain" else _SEQUENCE_FIRST) for x in op.results]
+    gradients = [fresh(x, None if chosen == "plain" else SEQUENCE_FIRST) for x in op.results]
     if chosen == "flash" and device == "cpu":
         return gradients, 0
     sums = 4 * q.type.numel  # A GPU's kernels add up the queries' gradient in fp32.
@@ -85,7 +85,7 @@ def _batch_copy(x: Value, tensors: Mapping[Value, Tensor]) -> int:
 
 
 def _sequence_first_copy(x: Value, tensors: Mapping[Value, Tensor]) -> int:
-    found, wanted = tensors[x].strides, dense_strides(x.shape, _SEQUENCE_FIRST)
+    found, wanted = tensors[x].strides, dense_strides(x.shape, SEQUENCE_FIRST)
     fits = all(a == b or size == 1 for a, b, size in zip(found, wanted, x.shape, strict=True))
     return 0 if fits else x.type.nbytes
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from shardwright.ir import aten, operators
 from shardwright.ir.autocast import HALF
-from shardwright.ir.footprint import attention, composite
+from shardwright.ir.footprint import attention, composite, context
 from shardwright.ir.footprint.tensors import Storage, Tensor, borrowed, fresh
 from shardwright.ir.graph import Op, Value
 from shardwright.ir.strategy import DeviceKind
@@ -218,6 +218,7 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(_LIKE_OPERAND.split(), _pointwise),
     **dict.fromkeys(["matmul", "einsum"], _composite),
     **dict.fromkeys(["cross_entropy", "shard_cross_entropy"], _contiguous),
+    **context.KERNELS,
     "add_squares": _add_squares,
     **{kind: _in_place(position) for kind, position in operators.OVERWRITES.items()},
     **dict.fromkeys(["accumulate_outer", "outer_sum", "accumulate_grouped"], _outer),

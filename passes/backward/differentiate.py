@@ -16,6 +16,7 @@ from shardwright.passes import dataflow
 from shardwright.passes.backward.derived import derive
 from shardwright.passes.backward.formulas import apply_formula, sum_to_shape, zeros_like
 from shardwright.passes.canonicalize.spellings import cast
+from shardwright.passes.context.blocks import gathered_keys
 from shardwright.passes.costs import matmul_flops
 from shardwright.passes.recompute import rematerialize
 from shardwright.passes.streams import number_streams
@@ -56,6 +57,7 @@ def differentiate(block: Block, needs: Needs) -> Block:
     static = dataflow.token_free_values(forward)
     cheap = {op for op in forward.ops if static.issuperset(op.results) and not matmul_flops(op)}
     cheap |= _fp32_copies(forward) | {op for op in forward.ops if op.kind == "spread_rows"}
+    cheap |= gathered_keys(forward)
     return rematerialize(Block(block.name, {"forward": forward, "backward": backward}), cheap)
 
 

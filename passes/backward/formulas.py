@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardwright.ir import context
 from shardwright.ir.builder import Builder
 from shardwright.ir.graph import DEVICE, Op, Value
 from shardwright.passes.canonicalize.spellings import permutation, permute, reshape
@@ -223,9 +224,14 @@ def _dropout(b: Builder, op: Op, dy: Value, _: None) -> Gradients:
     return [b("native_dropout_backward", dy, op.results[1], 1 / kept if kept else 0.0)]
 
 
-@formula("attention")
+@formula(*context.TRANSPOSES)
+def _across_positions(b: Builder, op: Op, dy: Value) -> Gradients:
+    return [b(context.TRANSPOSES[op.kind], dy, *op.args[1:], **op.kwargs)]
+
+
+@formula("attention", "ring_attention")
 def _attention(b: Builder, op: Op, dy: Value, _: None) -> Gradients:
-    return b.emit("attention_backward", dy, *op.args, *op.results, **op.kwargs)
+    return b.emit(f"{op.kind}_backward", dy, *op.args, *op.results, **op.kwargs)
 
 
 @formula("cross_entropy", "shard_cross_entropy")

@@ -22,7 +22,7 @@ _MASK_FILL = 3e4
 _END_MASKS = frozenset(
     {"softmax", "_safe_softmax", "exp", "sigmoid", "tanh", "cos", "sin", "rotary", "lookup"}
     | {"linear", "matmul", "einsum", "attention", "native_layer_norm", "rms_normalize"}
-    | {"scaled_rms_norm", "rotary_heads"}
+    | {"scaled_rms_norm", "rotary_heads", "ring_attention"}
 )
 """Their results must be finite, whatever they are given. So must a loss and any `_backward`."""
 

@@ -254,6 +254,15 @@ def _attention(op: Op) -> Rule:
     return rule(op, f"{operands} -> b (h g) _ _, b (h g) _")
 
 
+def _exchanged_heads(op: Op) -> Rule:
+    """Of each `u` rounds of heads, each of `c` ranks of cp gets `g`."""
+    (x, group), ranks = op.args, op.kwargs["ranks"]
+    every, own = ((), ("u", "c", "g"), (), ()), ((), ("u", "g"), (), ())
+    before, after = (every, own) if op.kind == "to_heads" else (own, every)
+    sizes = {"u": min(x.shape[1], op.result.shape[1]) // group, "c": ranks, "g": group}
+    return Rule((before,), (after,), sizes, whole=frozenset("cg"))
+
+
 def _experts(op: Op) -> Rule:
     """Each expert's width is split as a dense MLP's is. `g` counts the halves of a gate."""
     wide = "(f g)" if op.kwargs.get("interleaved") else "(g f)"
@@ -311,7 +320,9 @@ SHARDING_RULES: dict[str, MakeRule] = {
     "native_layer_norm": _layer_norm,
     "rms_normalize": spec("... _ -> ... _, ... _"),
     "rotary": spec("... _, ... _, ... _ -> ... _"),
-    "attention": _attention,
+    **dict.fromkeys(["attention", "ring_attention"], _attention),
+    **dict.fromkeys(["to_heads", "to_positions"], _exchanged_heads),
+    "gather_positions": along(1),
     "experts": _experts,
     "function": _function,
     "cross_entropy": spec("_ _ v, _ _ -> , _ _ v", contiguous="v"),

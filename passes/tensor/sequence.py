@@ -18,7 +18,8 @@ def split_sequence(plan: Propagator, inputs: Sequence[Placement]) -> dict[Value,
     """Add to `plan.chosen`, and return the block's inputs and outputs that are split."""
     body, ranks = plan.body, plan.ranks
     edges = {v: p for v, p in zip(body.inputs, inputs, strict=True) if isinstance(p, Shard)}
-    fields = (op.result for op in body.ops if op.kind == "batch")
+    fields = [op.result for op in body.ops if op.kind == "batch"]
+    fields += [op.result for op in body.ops if _takes_own_positions(op, fields)]
     tokens = {field: _by_position(field, ranks) for field in fields if field.ndim == 2}
 
     def keeps_positions(op: Op, split: Split) -> bool:
@@ -36,6 +37,11 @@ def split_sequence(plan: Propagator, inputs: Sequence[Placement]) -> dict[Value,
         edges = {v: _by_position(v, ranks) for v in body.outputs if v.ndim == 3}
     plan.chosen.update(plan.spread_from(edges, is_free).splits)
     return edges
+
+
+def _takes_own_positions(op: Op, fields: Sequence[Value]) -> bool:
+    """As under context parallelism, where the sequence is split a second time."""
+    return op.kind == "index" and op.args[0] in fields and op.args[1][0] is None
 
 
 def _by_position(tokens: Value, ranks: int) -> Shard:

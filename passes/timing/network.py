@@ -51,6 +51,8 @@ class Network:
             return 0.0
         rounds, node = 2 if kind == "all_reduce" else 1, self.ranks_per_node
         sent, hops = nbytes * (1 - 1 / group.size), math.ceil(math.log2(group.size))
+        if kind == "shift":  # All of it, to the next rank alone.
+            sent, hops = nbytes, 1
         if node % (group.size * group.stride) == 0:
             return rounds * self._within(sent, hops)
         # A ring leaves each node once, however many of its members are there.

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from shardwright.ir import operators
+from shardwright.ir import context, operators
 from shardwright.ir.chunks import loop_in
 from shardwright.ir.graph import Op, Region
 from shardwright.ir.transfers import IN_BLOCKS, Transfer
-from shardwright.passes.costs import convolution_flops, matmul_flops
+from shardwright.passes.costs import convolution_flops, keys_met, matmul_flops
 from shardwright.passes.timing.hardware import Rates
 from shardwright.passes.timing.network import Network
 
 _TILE = 128
 """A GPU's multiprocessor computes a square of a product at a time."""
-_ATTENTION = ("attention", "attention_backward")
+_ATTENTION = ("attention", "attention_backward", *context.RINGS)
 _GRADIENT_TRAFFIC = 8
 """Adding to an fp32 gradient reads it and writes it."""
 
@@ -83,9 +83,9 @@ _PRODUCTS: dict[str, Callable[[Op], _Product]] = {
 
 def _flops(op: Op, multiprocessors: int | None) -> float:
     """With the idle part of the last tiles and of the last wave, which slows small products."""
-    if op.kind == "attention_backward":  # five products for the forward's two
+    if op.kind.endswith("attention_backward"):  # five products for the forward's two
         q, k = op.args[1:3]
-        return float((5 if op.kwargs["causal"] else 10) * q.type.numel * k.shape[2])
+        return float((5 if op.kwargs["causal"] else 10) * q.type.numel * keys_met(op, k))
     if op.kind == "convolution_backward" and op.args[2].ndim > 3:
         dy, _, weight, *_, (for_input, for_weight, _) = op.args
         return (for_input + for_weight) * convolution_flops(dy, weight)
@@ -137,10 +137,21 @@ def _kernel_seconds(op: Op, rates: Rates) -> float:
 def _operator_work(op: Op, network: Network) -> Work:
     if op.regions:
         return region_work(op.regions[0], network)
+    if op.kind in context.COMMUNICATING:
+        return _across_positions(op, network)
     if op.kind in IN_BLOCKS:
         return waiting_for(IN_BLOCKS[op.kind](op, network.mesh), network)
     is_free = op.kind == "wait" or _is_view(op)
     return Work() if is_free else Work(_kernel_seconds(op, network.rates))
+
+
+def _across_positions(op: Op, network: Network) -> Work:
+    """A kernel or a copy, and its transfers. A ring passes a parcel on under each of its turns."""
+    compute, transfers = _kernel_seconds(op, network.rates), IN_BLOCKS[op.kind](op, network.mesh)
+    covered = {"ring_attention": transfers, "ring_attention_backward": transfers[:-1]}
+    turn = compute / op.kwargs["ranks"]
+    hidden = sum(min(turn, network.hideable(each)) for each in covered.get(op.kind, ()))
+    return Work(compute, {op.kwargs["axis"]: sum(map(network.seconds, transfers)) - hidden})
 
 
 def waiting_for(transfers: Iterable[Transfer], network: Network) -> Work:

@@ -34,7 +34,7 @@ FILES = {
     "group without match": GPT + "optimizer:\n  groups:\n    - lr_scale: 2",
     "unknown key in a group": GPT + "optimizer:\n  groups:\n    - {match: a, lr_scal: 2}",
     "unsupported value": GPT + "optimizer: {name: muon}",
-    "unsupported key": GPT + "parallel:\n  cp: 2",
+    "unsupported key": GPT + "parallel:\n  ep: 2",
     "no model": "",
     "two models": "model:\n  spec: gpt\n  hf: a/b",
     "arguments for hf": "model:\n  hf: a/b\n  args: {layers: 2}",
@@ -142,7 +142,7 @@ def test_a_setting_that_does_not_work_is_refused(key):
 
 def test_strategy_statements_get_the_same_refusals():
     at = Location("plan.sw", 3)
-    refuse_unsupported("parallel.cp", 1, at)
+    refuse_unsupported("parallel.ep", 1, at)
     refuse_unsupported("parallel.dp", 64, at)
-    with pytest.raises(UserError, match=r"(?s)parallel\.cp` is not supported yet.*plan\.sw:3"):
-        refuse_unsupported("parallel.cp", 2, at)
+    with pytest.raises(UserError, match=r"(?s)parallel\.ep` is not supported yet.*plan\.sw:3"):
+        refuse_unsupported("parallel.ep", 2, at)

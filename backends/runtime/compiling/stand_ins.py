@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils import _pytree as pytree
 
-from .. import attention, collectives, experts, kernels, matmul
+from .. import attention, collectives, experts, kernels, matmul, ring
 from .outside import Scope, Site, describe, outside
 
 
@@ -59,6 +59,9 @@ class Recorder:
             (dist, "all_reduce", self._all_reduce),
             (collectives, "all_gather", self._resize),
             (collectives, "reduce_scatter", self._resize),
+            (collectives, "all_to_all", self._resize),
+            (ring, "forward", self._ring_forward),
+            (ring, "backward", self._ring_backward),
             (matmul, "onednn_linear", self._linear),
             (attention, "forward", _attend),
             (attention, "backward", _attend_backward),
@@ -85,6 +88,16 @@ class Recorder:
             like = kernel(*args, **options)
         results = self.call(lambda _, *args: kernel(*args, **options), *args, like=tensors_in(like))
         return results[0] if isinstance(like, Tensor) else results
+
+    def _ring_forward(self, forward: Any, q: Tensor, *args: Any, **options: Any) -> Any:
+        """A ring has nothing to fuse between its transfers, so all of it runs outside."""
+        like = [torch.empty_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)]
+        out, *stats = self.call(_with_plain_scale, forward, (q, *args), options, like=like)
+        return out, tuple(stats)
+
+    def _ring_backward(self, backward: Any, *args: Any, **options: Any) -> Any:
+        like = list(map(torch.empty_like, args[1:4]))
+        return self.call(_with_plain_scale, backward, args, options, like=like)
 
     def _all_reduce(self, reduce: Any, x: Tensor, group: Any, async_op: bool = False) -> Any:
         def start(x: Tensor) -> tuple[Any, ...]:
@@ -144,6 +157,10 @@ class Held:
 
     def __setitem__(self, key: str, value: "Held") -> None:
         """Ends `dw[key] += x`, which adds in place."""
+
+
+def _with_plain_scale(_: Scope, attend: Any, args: Any, options: dict[str, Any]) -> Any:
+    return attend(*args, **{**options, "scale": float(options["scale"])})
 
 
 def _attend(forward: Any, q: Tensor, *args: Any, scale: Any, **options: Any) -> Any:

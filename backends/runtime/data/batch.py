@@ -88,7 +88,7 @@ class Batch:
             MicroBatch.of(
                 {name: tensor[index] for name, tensor in fields.items()},
                 index,
-                (seed, step, index * dp.size + dp.index),
+                (seed, step, index * mesh.data.size + mesh.data.index),
             )
             for index in range(len(first))
         ]

@@ -57,7 +57,8 @@ class Waits:
         """Put the clock around each way in which a step can wait for another rank."""
         with ExitStack() as stack:
             stack.enter_context(wrapped(dist.Work, "wait", self._time))
-            for name in ("all_reduce", collectives.ALL_GATHER, collectives.REDUCE_SCATTER):
+            resizing = collectives.ALL_GATHER, collectives.REDUCE_SCATTER
+            for name in ("all_reduce", "all_to_all_single", *resizing):
                 stack.enter_context(wrapped(dist, name, self._time))
             yield
 

@@ -1,0 +1,1 @@
+from tests.loss.conftest import checked, packed  # noqa: F401
