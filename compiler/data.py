@@ -38,6 +38,8 @@ class PreparedData:
     warnings: list[str]
     dataset: dict[str, Any] | None = None
     """`data.dataset`, with its paths made absolute."""
+    held_out_dataset: dict[str, Any] | None = None
+    """The same of `eval.dataset`."""
 
 
 def prepare_data(
@@ -80,9 +82,13 @@ def prepare_data(
         elif is_built_in or any(path in texts.written for path in paths):
             origin += f" ({texts.tokenizer.name})"
 
+        if (evaluated := with_absolute_paths(config.eval.dataset, folder.absolute())) is not None:
+            _copy(find_modules(evaluated, folder, "eval.dataset"), folder, copies)
+
         settings = asdict(config)
+        settings["eval"]["dataset"] = evaluated
         settings["data"] |= {"prepared": entry, "dataset": arguments}
-        imports = FolderImports(copies.resolve()) if arguments else nullcontext()
+        imports = FolderImports(copies.resolve()) if arguments or evaluated else nullcontext()
         with imports, texts.blaming_the_text():
             sources = opening.open_sources(scratch, settings, vocab)
             for source in (*sources.training, sources.held_out):
@@ -96,7 +102,7 @@ def prepare_data(
         path for name in (opening.FOLDER, dataset.FOLDER) for path in scratch.glob(f"{name}/**/*")
     ]
     files = {path.relative_to(scratch).as_posix(): path for path in sorted(made) if path.is_file()}
-    return PreparedData(entry, files, description, texts.warnings, arguments)
+    return PreparedData(entry, files, description, texts.warnings, arguments, evaluated)
 
 
 @contextmanager

@@ -10,16 +10,15 @@ from shardwright.compiler.config.nodes import absolute
 from shardwright.compiler.models.user_module import targets_in
 from shardwright.ir.diagnostics import Location, UserError
 
-_KEY = "data.dataset"
 _TAKEN = ("blocks", "imports", "runtime", "stages")
 """The program's own modules."""
 
 
-def find_modules(settings: dict[str, Any], folder: Path) -> list[Path]:
+def find_modules(settings: dict[str, Any], folder: Path, key: str = "data.dataset") -> list[Path]:
     """The files of `folder` that the targets name, and all that these import from it."""
     if not isinstance(settings.get("_target_"), str):
         help = "name the class as in `dataset: {_target_: stories.Stories}`"
-        raise UserError("`data.dataset` has no `_target_`", key=_KEY, help=help)
+        raise UserError(f"`{key}` has no `_target_`", key=key, help=help)
     wanted = [target.replace(":", ".") for target in targets_in(settings)]
     files: list[Path] = []
     while wanted:

@@ -113,6 +113,7 @@ def _settings(loaded: LoadedConfig, strategy: Strategy, data: PreparedData) -> d
     settings = asdict(effective_config(loaded.config, strategy))
     del settings["out"]  # The folder can be moved.
     settings["data"] |= {"prepared": data.entry, "dataset": data.dataset}
+    settings["eval"]["dataset"] = data.held_out_dataset
     return settings | {"compile_command": loaded.command}
 
 

@@ -162,7 +162,7 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
         yield "without SIGUSR1 in faults.stop_signals, a Slurm job does not stop before its limit"
     if model.pretrained and not (config.data.path or config.data.dataset):
         yield "a pretrained model is trained on the built-in text; set data.path to use your own"
-    if config.model.task == "custom":
+    if "sample" in compiled.data.entry:
         if config.train.seq_len != default_of("train.seq_len"):
             yield "train.seq_len has no effect, as the dataset's items give the shapes"
     elif model.max_positions and config.train.seq_len > model.max_positions:

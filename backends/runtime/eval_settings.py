@@ -6,7 +6,7 @@ from .kinds import NeedsCompiling, Settings, optional, whole
 
 
 def _adopt(settings: Settings, value: Any) -> Any:
-    if settings["eval"]["path"] is None and settings["eval"]["fraction"] is None:
+    if not any(map(settings["eval"].get, ("path", "fraction", "dataset"))):
         raise NeedsCompiling("this program has no evaluation: it needs eval.path or eval.fraction")
     return value
 

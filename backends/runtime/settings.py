@@ -55,7 +55,7 @@ LAUNCH_SETTINGS = {
 }
 
 _OPEN_ENDED = ("model.args.", "model.config.", "model.module.")
-_DATASET = "data.dataset."
+_ARGUMENT = re.compile(r"(data|eval)\.dataset\.(?!_target_$)(.*)")
 _SCALAR = re.compile(
     r""" "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*' | [^\[\]{},:\s][^\[\]{},:]* """, re.VERBOSE
 )
@@ -101,13 +101,13 @@ def _apply(settings: Settings, override: str) -> None:
     rival = known.get(f"{key.rpartition('.')[0]}.{REPLACES.get(key)}")
     if key in known and known[key] in readings and (rival is None or known[key] is None):
         return
-    if key.startswith(_DATASET) and settings["data"]["dataset"] and key != f"{_DATASET}_target_":
-        names = key.removeprefix(_DATASET).split(".")
+    if (argument := _ARGUMENT.match(key)) and settings[argument[1]]["dataset"]:
+        names = argument[2].split(".")
         arguments = "".join(f"{{{name}:" for name in names) + text + "}" * len(names)
         raise UsageError(
             "at launch, a dataset's arguments are given as one mapping",
             at=override,
-            help=f"write {shlex.quote(f'data.dataset={arguments}')}",
+            help=f"write {shlex.quote(f'{argument[1]}.dataset={arguments}')}",
         )
     if key not in LAUNCH_SETTINGS:
         if key.startswith(_OPEN_ENDED) or any(f"{name}.".startswith(f"{key}.") for name in known):

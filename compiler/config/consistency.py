@@ -33,7 +33,7 @@ _ABOUT_TOKENS = "weights tokenizer field chat_template pack mask_documents end_o
 _NOT_FOR_CUSTOM = {
     "data.path": "give the path to your Dataset, as an argument in `data.dataset`",
     **{f"data.{name}": "do that in your Dataset" for name in _ABOUT_TOKENS.split()},
-    "eval.path": "hold a part of the Dataset out with `eval.fraction`",
+    "eval.path": "use `eval.dataset` or `eval.fraction`",
     "train.z_loss": "add the term to the model's own loss",
 }
 
@@ -155,9 +155,9 @@ def _check_precision(given: _Given) -> None:
 
 
 def _check_eval(given: _Given) -> None:
-    sources = ("eval.path", "eval.fraction")
-    if all(map(given.changed, sources)):
-        raise given.error("the held-out data is set twice", *sources, help="keep one of them")
+    sources = ("eval.path", "eval.fraction", "eval.dataset")
+    if len(chosen := list(filter(given.changed, sources))) > 1:
+        raise given.error("the held-out data is set twice", *chosen, help="keep one of them")
     if given.config.eval.path == []:
         raise given.error("`eval.path` names no file", "eval.path", help="name one, or set null")
     for key in ("eval.every", "eval.batches"):

@@ -13,6 +13,8 @@ _ALTERNATIVES = [
     # Two ways to say one thing.
     *((key, f"{key.rpartition('.')[0]}.{sibling}") for key, sibling in REPLACES.items()),
     ("data.path", "data.dataset"),
+    ("eval.path", "eval.dataset"),
+    ("eval.fraction", "eval.dataset"),
 ]
 
 
@@ -53,7 +55,7 @@ def _overruled(tree: Node) -> list[str]:
             idle.append(f"optimizer.{name}")
     if is_given("data.dataset"):
         idle.append("data.weights")
-    held_out = ("eval.path", "eval.fraction")
+    held_out = ("eval.path", "eval.fraction", "eval.dataset")
     if "command line" in map(source, held_out) and not any(map(value, held_out)):
         idle += ["eval.every", "eval.batches"]
     if is_given(key := "train.loss_scale.dynamic") and value(key) == "false":

@@ -19,6 +19,7 @@ from shardwright.compiler.dataset import find_modules, with_absolute_paths
 from shardwright.compiler.models import Model
 from shardwright.compiler.models.user_module import FolderImports
 from shardwright.compiler.task.base import Fields, Objective, Task
+from shardwright.compiler.task.tables import indexed_tables
 from shardwright.compiler.task.weighing import weighed
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.graph import Graph
@@ -43,10 +44,11 @@ class CustomTask(Task):
 
     def objective(self, traced: Graph, model: Model) -> Objective:
         graph, weight = weighed(traced, model.buffer_values)
-        ops = graph.block_of(graph.calls[0]).ops()
-        read = {op.args[0] for op in ops if op.kind == "batch"}
+        body = graph.block_of(graph.calls[0]).forward
+        read = {op.args[0] for op in body.ops if op.kind == "batch"}
         unread = [name for name in self.fields if name not in read]
-        return Objective(graph, 0, weight, {"sample": self.form, "unread": unread})
+        prepared = {"sample": self.form, "unread": unread, "tables": indexed_tables(body)}
+        return Objective(graph, 0, weight, prepared)
 
     def weight(self, batch: Fields) -> float:
         return float(batch[WEIGHT])
@@ -68,7 +70,8 @@ def read_sample(dataset: dict[str, Any], folder: Path) -> Form:
     find_modules(dataset, folder)  # It refuses what a program could not import.
     folder = folder.resolve()
     with as_user_errors("data.dataset"), FolderImports(folder):
-        return NamedDataset(folder, with_absolute_paths(dataset, folder), None).form
+        arguments = with_absolute_paths(dataset, folder)
+        return NamedDataset(folder, arguments, "data.dataset", {}, {}).form
 
 
 class _Batch(dict[str, Tensor]):

@@ -25,8 +25,13 @@ from shardwright.passes.errors import source_of
 
 _MEAN, _SUM = 1, 2
 """ATen's numbers for a loss's reduction."""
-_OVER_CLASSES = frozenset({"cross_entropy_loss", "nll_loss", "nll_loss_nd"})
+OVER_CLASSES = frozenset({"cross_entropy_loss", "nll_loss", "nll_loss_nd"})
 """Each takes (scores, targets, class weights, reduction, ignored target)."""
+_REDUCTION_AT = {
+    **dict.fromkeys(["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div"], 2),
+    **dict.fromkeys([*OVER_CLASSES, "binary_cross_entropy"], 3),
+    "binary_cross_entropy_with_logits": 4,
+}
 _FILLED_LIKE = {"zeros_like": (0,), "ones_like": (1,), "full_like": ()}
 _SCALING = frozenset({"to", "reshape", "neg", "mul", "div"})
 _GUARDING = frozenset({"to", "reshape", "clamp", "clamp_min", "clip", "add"})
@@ -39,6 +44,7 @@ def weighed(traced: Graph, buffers: Mapping[str, Tensor]) -> tuple[Graph, Region
     body = prune(rewrite(block.forward, _spell_out))
     known = dataflow.derived_from(body, lambda op: op.kind == "batch" or op.args[0] in buffers)
     mean, *given = body.outputs
+    _refuse_a_sum(_behind(mean, body.producers(), frozenset({"to", "reshape"})))
     weight = given[0] if given else _divisor(mean, body.producers(), known)
     if weight is None:
         b = Builder()
@@ -53,6 +59,16 @@ def weighed(traced: Graph, buffers: Mapping[str, Tensor]) -> tuple[Graph, Region
     return replace(traced, blocks={block.name: Block(block.name, {"forward": summed})}), ahead
 
 
+def _refuse_a_sum(op: Op) -> None:
+    if op.kind in _REDUCTION_AT and op.args[_REDUCTION_AT[op.kind]] == _SUM:
+        raise UserError(
+            "the model's loss is a sum, so training would depend on the size of a micro-batch",
+            at=source_of(op),
+            key="model",
+            help="return the mean: leave `reduction` out, or divide by the weight",
+        )
+
+
 def _by_shape(b: Builder, op: Op) -> Value | None:
     """A weight may take its shape from an activation."""
     if op.kind not in _FILLED_LIKE:
@@ -63,7 +79,7 @@ def _by_shape(b: Builder, op: Op) -> Value | None:
 
 def _spell_out(b: Builder, op: Op) -> Replacement:
     """Show what a mean over targets divides by."""
-    if op.kind not in _OVER_CLASSES or op.args[3] != _MEAN or op.args[1].dtype.is_floating_point:
+    if op.kind not in OVER_CLASSES or op.args[3] != _MEAN or op.args[1].dtype.is_floating_point:
         return simplify(b, op)
     scores, targets, classes, _, ignored, *rest = op.args
     scores, classes = (x and cast(b, x, widened(x.dtype)) for x in (scores, classes))

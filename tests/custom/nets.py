@@ -45,6 +45,7 @@ class Spoilt(Pictures):
             "dtype": {**item, "image": item["image"].double()},
             "text": {**item, "label": "cat"},
             "none": None,
+            "class": {**item, "label": CLASSES},
         }
         return faults[self.fault] if index == self.at else item
 
@@ -93,6 +94,9 @@ class Classifier(nn.Module):
 
     def with_logits(self, logits, batch):
         return logits.mean(), logits
+
+    def summed(self, logits, batch):
+        return F.cross_entropy(logits, batch["label"], reduction="sum"), len(logits)
 
     def nothing(self, logits, batch):
         return {"logits": logits}

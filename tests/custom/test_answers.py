@@ -54,10 +54,12 @@ def test_fields_may_be_arguments(as_tuple, tmp_path, out):
 
 
 def test_evaluation_counts_each_held_out_sample_once(tmp_path, out):
-    case = custom_case(tmp_path, dataset={"keys": WORTH, "count": 35}, layers=2)
-    compiled = case.check(out, "dp=2 pp=2 micro_batch=4 eval.fraction=0.315")  # 4 + 4 + 2 + 1
+    case = custom_case(tmp_path, layers=2)
+    held_out = f"eval.dataset={{_target_:{nets.__name__}.Pictures,keys:[{','.join(WORTH)}]}}"
+    compiled = case.compile(out, "dp=2 pp=2 micro_batch=4", held_out)
+    run_program(out, "eval.dataset={count:11}")  # 4 + 4 + 2 + 1
     case.module.load_state_dict(case.reference(compiled.config).weights, strict=False)
-    expected = case.loss(case.module, range(24, 35)).item()
+    expected = case.loss(case.module, range(11)).item()
     assert metrics(out)[-1]["eval_loss"] == pytest.approx(expected, rel=2e-5)
 
 

@@ -36,11 +36,12 @@ def spoilt(fault, at):
         ("dtype", "has `image` as float64[3, 8, 8], not float32[3, 8, 8]"),
         ("text", "`label` is of type str, not a tensor"),
         ("none", "it is of type NoneType"),
+        ("class", "has 5 in `label`, but the model has 5 classes for it"),
     ],
 )
 def test_a_bad_item_is_named(fault, cause, out):
     with pytest.raises(UserError) as raised:
-        compile_custom(out, dataset=spoilt(fault, 12))
+        compile_custom(out, name="ByName", dataset=spoilt(fault, 12))
     assert f"item 12 of `{NETS}.Spoilt`" in raised.value.message
     assert cause in raised.value.message
 
@@ -50,6 +51,12 @@ def test_a_bad_item_on_one_rank_stops_all_with_a_checkpoint(out):
     with pytest.raises(RankFailure, match=f"error: item 7 of `{NETS}.Spoilt` has `image` as"):
         run_program(out)
     assert (out / "run/checkpoints/step-1").is_dir()
+
+
+def test_a_held_out_dataset_must_have_the_same_form(out):
+    with pytest.raises(UserError, match="has no `label`") as raised:
+        compile_custom(out, f"eval.dataset={{_target_:{NETS}.Pictures,keys:[image]}}")
+    assert raised.value.key == "eval.dataset"
 
 
 def test_a_negative_weight_stops_the_run(out):
@@ -63,6 +70,7 @@ def test_a_negative_weight_stops_the_run(out):
     [
         ("only_logits", r"loss is a torch.float32 tensor of shape \[2, 5\]"),
         ("with_logits", r"weight of the model's loss is a torch.float32 tensor of shape \[2, 5\]"),
+        ("summed", "the model's loss is a sum"),
         ("nothing", "there is no loss in the `dict`"),
         ("by_confidence", "depends on the parameter"),
         ("by_chance", "depends on random numbers"),

@@ -10,6 +10,7 @@ from shardwright.compiler.check.steps import check
 from tests.check.conftest import Forked
 from tests.custom.support import custom_case
 from tests.memory.test_plan import peak_in_a_step
+from tests.support.compiling import without_inductor
 from tests.support.ranks import run_program
 
 EXAMPLE = Path(__file__).parents[2] / "examples/vit/vit.yaml"
@@ -22,6 +23,11 @@ def test_check_agrees_and_finds_a_wrong_weight(tmp_path, out):
     blocks = out / "blocks.py"
     blocks.write_text(blocks.read_text().replace("    return weight\n", "    return weight + 1\n"))
     assert check(out, steps=1, device="cpu", launcher=Forked).fault is not None
+
+
+def test_compiled_blocks_read_named_fields(tmp_path, out):
+    with without_inductor():
+        custom_case(tmp_path, layers=1).check(out, "backend.compile=true", strict=False)
 
 
 def test_the_planner_lays_the_example_out_and_its_memory_is_as_planned(out):

@@ -26,12 +26,15 @@ _ITEMS = "return tokens, a pair (inputs, targets), or a mapping with `input_ids`
 
 
 class Items(Source):
-    """Constructs the Dataset that `arguments` describe, from the modules in `folder`."""
+    """Constructs the Dataset that `arguments` describe, from the modules in `folder`.
+
+    `key` is the setting that has them.
+    """
 
     scanned, masked = False, True
 
-    def __init__(self, folder: Path, arguments: Mapping[str, Any]) -> None:
-        self._folder, self.name = folder, arguments["_target_"]
+    def __init__(self, folder: Path, arguments: Mapping[str, Any], key: str) -> None:
+        self._folder, self._key, self.name = folder, key, arguments["_target_"]
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
         with self._running(f"cannot construct `{self.name}`", "construction"):
@@ -42,7 +45,7 @@ class Items(Source):
         if not self.samples:
             raise UsageError(
                 f"`{self.name}` " + ("is empty" if is_indexed else "cannot be read by index"),
-                at=KEY,
+                at=self._key,
                 note="every layout, and a resumed run, finds its samples by their numbers",
                 help="give it `__len__` and `__getitem__`, and at least one item",
             )
@@ -85,7 +88,7 @@ class Items(Source):
             theirs = [f for f in frames if Path(f.filename).is_relative_to(self._folder)]
             raise UsageError(
                 f"{failure}: {type(error).__name__}: {error}",
-                at=f"{theirs[-1].filename}:{theirs[-1].lineno}" if theirs else KEY,
+                at=f"{theirs[-1].filename}:{theirs[-1].lineno}" if theirs else self._key,
                 note="it runs from a copy of its Python files; give it other files as arguments"
                 if isinstance(error, FileNotFoundError)
                 else None,
@@ -98,16 +101,18 @@ class Items(Source):
 class UserDataset(Items):
     """Its items are tokens."""
 
-    def __init__(self, program: Path, data: Mapping[str, Any], *, vocab: int, seq_len: int) -> None:
+    def __init__(
+        self, program: Path, data: Mapping[str, Any], *, vocab: int, seq_len: int, key: str = KEY
+    ) -> None:
         self.vocab, self.seq_len, self._data = vocab, seq_len, data
         if data["mask_documents"] and data["end_of_text"] is None:
             name = data["dataset"]["_target_"]
             raise UsageError(
                 f"data.mask_documents cannot tell where the documents of `{name}` end",
-                at=KEY,
+                at=key,
                 help="set data.end_of_text to the token between them",
             )
-        super().__init__(program / FOLDER, data["dataset"])
+        super().__init__(program / FOLDER, data["dataset"], key)
 
     def _contents(self, sample: Example) -> bytes:
         return sample.fields(self.seq_len, False).tobytes()
@@ -116,11 +121,11 @@ class UserDataset(Items):
         try:
             ids, targets = _inputs_and_targets(item)
         except (TypeError, ValueError) as error:
-            raise UsageError(f"cannot use {place}: {error}", at=KEY, help=_ITEMS) from None
+            raise UsageError(f"cannot use {place}: {error}", at=self._key, help=_ITEMS) from None
         if len(ids) > self.seq_len and self._data["overlong"] != "truncate":
             raise UsageError(
                 f"{place} has {len(ids):,} targets, but train.seq_len is {self.seq_len:,}",
-                at=KEY,
+                at=self._key,
                 help="set data.overlong=truncate, or return shorter items",
             )
         ids, targets = ids[: self.seq_len], targets[: self.seq_len]

@@ -1,6 +1,6 @@
 """A Dataset of named tensors, for a model that computes its own loss."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ..errors import UsageError
-from .dataset import KEY, Items
+from .dataset import Items
 
 Form = dict[str, dict[str, Any]]
 """The `shape` and `dtype` of each of a sample's tensors, as JSON."""
+Tables = Mapping[str, Sequence[Mapping[str, Any]]]
+"""What the model indexes with a tensor: each table's `size`, its `noun`, and what is `ignored`."""
 
 _ITEMS = "return a dict, or a tuple, of tensors, arrays and numbers"
 _ALIKE = "the program is compiled for one form: pad, crop or convert each item to it"
@@ -23,9 +25,11 @@ class NamedDataset(Items):
 
     seq_len = 1
 
-    def __init__(self, folder: Path, arguments: Mapping[str, Any], form: Form | None) -> None:
-        self.form = form or {}
-        super().__init__(folder, arguments)
+    def __init__(
+        self, folder: Path, arguments: Mapping[str, Any], key: str, form: Form, tables: Tables
+    ) -> None:
+        self.form, self._tables = form, tables
+        super().__init__(folder, arguments, key)
 
     def _contents(self, sample: Mapping[str, Tensor]) -> bytes:
         flat = (sample[name].contiguous().view(-1) for name in sorted(sample))
@@ -35,17 +39,32 @@ class NamedDataset(Items):
         try:
             sample = {name: _tensor(name, value) for name, value in _entries(item).items()}
         except TypeError as error:
-            raise UsageError(f"cannot use {place}: {error}", at=KEY, help=_ITEMS) from None
+            raise UsageError(f"cannot use {place}: {error}", at=self._key, help=_ITEMS) from None
         found = {name: _form_of(tensor) for name, tensor in sample.items()}
         self.form = self.form or found
         if found != self.form:
             raise UsageError(
                 f"{place} {_difference(found, self.form)}",
-                at=KEY,
-                note="the first item had " + describe_form(self.form),
+                at=self._key,
+                note="the first training item had " + describe_form(self.form),
                 help=_ALIKE,
             )
+        self._check_indices(sample, place)
         return {name: sample[name] for name in self.form}
+
+    def _check_indices(self, sample: Mapping[str, Tensor], place: str) -> None:
+        """On a GPU, one that is out of range would end the job with no word of its source."""
+        for name, tables in self._tables.items():
+            values = sample[name].numpy()
+            for table in tables:
+                is_outside = (values < 0) | (values >= table["size"])
+                if (outside := values[is_outside & (values != table["ignored"])]).size:
+                    raise UsageError(
+                        f"{place} has {outside[0]} in `{name}`, "
+                        f"but the model has {table['size']:,} {table['noun']} for it",
+                        at=self._key,
+                        help="number them from 0, or give the model more",
+                    )
 
 
 def describe_form(form: Form) -> str:

@@ -21,7 +21,7 @@ FOLDER = "data"
 
 @dataclass(frozen=True)
 class Sources:
-    """The user's data as it lies: one source for each weight, and that of `eval.path`."""
+    """The user's data as it lies: one source for each weight, and the held-out one."""
 
     training: list[Source]
     held_out: Source | None
@@ -51,16 +51,21 @@ def open_sources(program: Path, settings: Mapping[str, Any], vocab: int) -> Sour
             return Corpus(paths, **options)
         return Documents(paths, pack=pack, overlong=overlong, folder=program / FOLDER, **options)
 
-    if "sample" in prepared:
-        training: list[Source] = [
-            NamedDataset(program / MODULES, data["dataset"], prepared["sample"])
-        ]
-    elif data.get("dataset"):
-        training = [UserDataset(program, data, vocab=vocab, seq_len=seq_len)]
+    def dataset(arguments: Mapping[str, Any], key: str) -> Source:
+        if "sample" in prepared:
+            form, tables = prepared["sample"], prepared["tables"]
+            return NamedDataset(program / MODULES, arguments, key, form, tables)
+        described = {**data, "dataset": arguments}
+        return UserDataset(program, described, vocab=vocab, seq_len=seq_len, key=key)
+
+    if data.get("dataset"):
+        training = [dataset(data["dataset"], "data.dataset")]
     else:
         training = [corpus(names) for names in _groups(prepared, data.get("weights"))]
-    has_path = settings.get("eval", {}).get("path")
-    return Sources(training, corpus(prepared["held_out"]) if has_path else None)
+    held_out = settings.get("eval", {})
+    if held_out.get("dataset"):
+        return Sources(training, dataset(held_out["dataset"], "eval.dataset"))
+    return Sources(training, corpus(prepared["held_out"]) if held_out.get("path") else None)
 
 
 def combine(sources: Sources, settings: Mapping[str, Any]) -> Source:

@@ -1,6 +1,7 @@
 """The data settings that can be changed at launch."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ..errors import UsageError
@@ -51,6 +52,8 @@ def _adopt_weights(settings: Settings, weights: list[float]) -> list[float]:
 
 
 def _adopt_held_out(settings: Settings, value: Any) -> Any:
+    if settings["eval"].get("dataset") or "sample" in settings["data"]["prepared"]:
+        raise NeedsCompiling("this program evaluates on a Dataset")
     if value is None or (settings["eval"]["path"] is None and settings["eval"]["fraction"] is None):
         raise NeedsCompiling("whether it evaluates is compiled into the program")
     names = [name for group in _token_files(value) for name in group]
@@ -58,8 +61,8 @@ def _adopt_held_out(settings: Settings, value: Any) -> Any:
     return _absolute(value)
 
 
-def _adopt_arguments(settings: Settings, arguments: dict[str, Any]) -> dict[str, Any]:
-    compiled = settings["data"]["dataset"]
+def _adopt_arguments(section: str, settings: Settings, arguments: Any) -> dict[str, Any]:
+    compiled = settings[section]["dataset"]
     if not compiled or arguments.get("_target_", compiled["_target_"]) != compiled["_target_"]:
         raise NeedsCompiling("the compiler copies a dataset's code into the program")
     return compiled | arguments
@@ -75,15 +78,15 @@ _FILES = Kind(
     "a token file, or a list of them",
     lambda v: PATH.accepts(v) or (v != [] and is_list(v, PATH.accepts)),
 )
+_ARGUMENTS = Kind("arguments such as {path:FILE}", lambda v: isinstance(v, dict))
 
 DATA_SETTINGS = {
     "data.path": _FILES._replace(adopt=_adopt_files),
     "data.weights": optional(
         Kind("a list of numbers above 0", lambda v: is_list(v, POSITIVE.accepts), _adopt_weights)
     ),
-    "data.dataset": optional(
-        Kind("arguments such as {path:FILE}", lambda v: isinstance(v, dict), _adopt_arguments)
-    ),
+    "data.dataset": optional(_ARGUMENTS._replace(adopt=partial(_adopt_arguments, "data"))),
+    "eval.dataset": optional(_ARGUMENTS._replace(adopt=partial(_adopt_arguments, "eval"))),
     "data.shuffle": SWITCH,
     "data.end_of_text": optional(whole(0)._replace(adopt=_adopt_end_of_text)),
     "eval.path": optional(_FILES)._replace(adopt=_adopt_held_out),

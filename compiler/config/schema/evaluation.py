@@ -1,7 +1,7 @@
 """What is measured besides the training loss."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 from shardwright.compiler.config.schema.values import Count, DataPath, Range
 
@@ -12,6 +12,8 @@ class EvalConfig:
     """Held-out data."""
     fraction: Annotated[float, Range(above=0, below=1)] | None = None
     """The share of the training data to hold out, in place of `path`."""
+    dataset: dict[str, Any] | None = None
+    """A Dataset to evaluate on, in place of `path`, named as `data.dataset` is."""
     every: Count | None = None
     """Steps between evaluations. The last step always has one."""
     batches: Count = 50
@@ -19,7 +21,7 @@ class EvalConfig:
 
     @property
     def has_data(self) -> bool:
-        return self.path is not None or self.fraction is not None
+        return (self.path, self.fraction, self.dataset) != (None, None, None)
 
 
 @dataclass(frozen=True, kw_only=True)
