@@ -18,7 +18,7 @@ from shardwright.passes.context import Context
 from shardwright.passes.debug import CollectProbes, DetectNan, Watch
 from shardwright.passes.documents import MaskDocuments
 from shardwright.passes.evaluate import Evaluate
-from shardwright.passes.experts import OpenExperts
+from shardwright.passes.experts import BalanceLoss, OpenExperts
 from shardwright.passes.fold import Fold
 from shardwright.passes.fuse import Fuse
 from shardwright.passes.hide import HideCollectives
@@ -80,6 +80,8 @@ def folding(strategy: Strategy) -> Iterator[Pass[Graph, Graph]]:
     if strategy.mask_documents:
         yield MaskDocuments(rules=strategy.rules)
     yield Precision(dtype=DTYPES[strategy.precision])
+    if strategy.balance_loss:
+        yield BalanceLoss(weight=strategy.balance_loss)
 
 
 def splitting(strategy: Strategy) -> Iterator[Pass[Graph, Graph]]:

@@ -5,12 +5,12 @@ rows: one for each token and each expert that it chose, sorted by expert. `runti
 says what they compute.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import torch
 
 from shardwright.ir.autocast import widened
-from shardwright.ir.graph import Block, Op, Value
+from shardwright.ir.graph import Graph, Op, Value
 from shardwright.ir.types import TensorType
 
 Types = tuple[TensorType, ...]
@@ -24,8 +24,10 @@ def features(matrices: Value, transposed: bool = False) -> tuple[int, int]:
     return (rows, columns) if transposed else (columns, rows)
 
 
-def waits_for_counts(block: Block) -> bool:
-    return any(op.kind == "sort_by_expert" for op in block.ops())
+def stage_runs(graph: Graph, chunks: Container[int], kind: str) -> bool:
+    """Whether a block in these chunks has an operator of this kind."""
+    blocks = {graph.block_of(call) for call in graph.calls if call.chunk in chunks}
+    return any(op.kind == kind for block in blocks for op in block.ops())
 
 
 def is_gated(op: Op) -> bool:
@@ -87,4 +89,14 @@ SIGNATURES: dict[str, Callable[..., Types]] = {
         TensorType((*counts.shape, rows.shape[1]), widened(rows.dtype)),
     ),
     "accumulate_grouped": lambda name, a, b, counts: (),
+    # The balance-loss pass marks the routing weights, which it hands on unchanged.
+    "balanced": lambda weights, logits, counts, targets, weight, sigmoid=False: (
+        TensorType(weights.shape, weights.dtype),
+    ),
+    "count_choices": lambda chosen, targets, experts: (
+        TensorType((targets.shape[0], experts), torch.float32),
+    ),
+    # The gradient with which the step's backward starts at its summed loss.
+    "loss_scale": lambda: (TensorType((), torch.float32),),
+    "balance_gradient": lambda logits, *_, **__: (TensorType(logits.shape, logits.dtype),),
 }

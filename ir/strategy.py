@@ -110,6 +110,7 @@ class Strategy:
     """It changes no pass, only the price of a GPU's fp32 matmuls."""
     mask_documents: bool = False
     z_loss: float = 0.0
+    balance_loss: float = 0.0
     splits: Mapping[str, SplitKind] = field(default_factory=dict)
     """Module path to its tensor-parallel split. The tensor pass decides the modules left out."""
     cuts: tuple[str, ...] | None = None

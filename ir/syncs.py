@@ -5,7 +5,7 @@ The runtime marks the same places with `sync(reason)`, and the GPU tests fail on
 
 from collections.abc import Iterable, Iterator
 
-from shardwright.ir.experts import waits_for_counts
+from shardwright.ir.experts import stage_runs
 from shardwright.ir.graph import Graph
 from shardwright.ir.program import BucketOp, Routine, SavedOp, Stage, StopAtNan, Sum, Sweep, Update
 
@@ -25,12 +25,11 @@ def sync_reason(stage: Stage, instruction: object) -> str | None:
     return None
 
 
-def sync_reasons(stage: Stage, graph: Graph | None = None) -> list[str]:
-    """Those of all the stage's instructions and, given the graph, those inside its blocks."""
+def sync_reasons(stage: Stage, graph: Graph) -> list[str]:
+    """Those of all the stage's instructions and those inside its blocks."""
     found = {sync_reason(stage, each) for each in _opened([*stage.routines, *stage.step])}
-    if graph is not None:
-        blocks = {graph.block_of(call) for call in graph.calls if call.chunk in stage.chunks}
-        found |= {"experts" for block in blocks if waits_for_counts(block)}
+    if stage_runs(graph, stage.chunks, "sort_by_expert"):
+        found.add("experts")
     return sorted(filter(None, found))
 
 

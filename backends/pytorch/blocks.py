@@ -26,6 +26,7 @@ _IMPORTS = {
 }
 _RUNTIME_MODULES = (
     "attention",
+    "balance",
     "experts",
     "fused",
     "kernels",
@@ -38,8 +39,9 @@ _RUNTIME_MODULES = (
 _COMPILED = "@compiled"
 _CONTEXT = {"weight": "w", "batch": "batch", "constant": "constants", "scalar": "scalars"}
 _CONTEXT |= {"add_squares": "watch", "check_value": "check", "check_gradient": "check"}
+_CONTEXT |= {"loss_scale": "loss_scale"}
 _LEADING = ("w", "dw")
-_TRAILING = ("batch", "constants", "scalars", "seeds", "device", "watch", "check")
+_TRAILING = ("batch", "constants", "scalars", "seeds", "device", "watch", "check", "loss_scale")
 _RESERVED = frozenset(
     {*_IMPORTS, *_RUNTIME_MODULES, *_LEADING, *_TRAILING, "aten", "imports", "saved"}
 )

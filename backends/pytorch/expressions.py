@@ -245,6 +245,7 @@ SPELLINGS: dict[str, Spelling] = {
     **{kind: _kernel(f"kernels.{kind}") for kind in _KERNELS.split()},
     **{kind: _kernel(f"fused.{kind}") for kind in _FUSED.split()},
     **{kind: function(f"experts.{kind}") for kind in _EXPERTS.split()},
+    **{kind: function(f"balance.{kind}") for kind in ("count_choices", "balance_gradient")},
     **{kind: _kernel(f"losses.{kind}") for kind in (*_LOSSES, "log_sums")},
     **{kind: infix(symbol, source.COMPARISON) for kind, symbol in _COMPARISONS.items()},
     **dict.fromkeys(["all_gather", "reduce_scatter", "take_shard"], _reshard),
@@ -267,6 +268,7 @@ SPELLINGS: dict[str, Spelling] = {
     "batch": lambda op, name: Expr(
         f"batch.{name}" if name in operators.TOKEN_FIELDS else f"batch[{literal(name).text}]"
     ),
+    "loss_scale": lambda op: Expr("loss_scale"),
     "bitcast": lambda op, x, dtype: call(f"{x.at(ATOM)}.contiguous().view", dtype),
     "view_as_complex": lambda op, x: call("torch.complex", Expr(f"*{x.at(ATOM)}.unbind(-1)")),
     "_softmax_backward_data": function("aten._softmax_backward_data"),

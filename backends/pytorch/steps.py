@@ -7,6 +7,7 @@ from shardwright.backends.pytorch.joint import joined
 from shardwright.backends.pytorch.ranges import Loop, Statement, plus, range_text, roll
 from shardwright.backends.pytorch.routines import Routines, add_aliases, of_chunk
 from shardwright.backends.pytorch.source import Lines, literal
+from shardwright.ir.experts import stage_runs
 from shardwright.ir.graph import Phase
 from shardwright.ir.messages import parcels
 from shardwright.ir.program import (
@@ -35,6 +36,8 @@ _SECTIONS = (
     "Cool-down: the remaining gradients.",
     "Finish what is in flight, and update the weights.",
 )
+
+_SCALED = "batch.loss_scale * self.optimizer.loss_scale.value"
 
 
 class Step:
@@ -100,7 +103,11 @@ class Step:
             if self.has_loss:
                 out.add("loss = 0.0")
                 if self.graph.trains and scales_loss(self.graph):
-                    out.add("d_loss = batch.loss_scale * self.optimizer.loss_scale.value")
+                    out.add(f"d_loss = {_SCALED}")
+            if stage_runs(self.graph, self.stage.chunks, "loss_scale"):
+                scale = _SCALED if scales_loss(self.graph) else "batch.loss_scale"
+                out.add(f"self.loss_scale = {scale}")
+                out.remark("for the experts' balance loss")
             out.extend(body)
 
     def _crosses(self, phase: Phase, cut: int) -> bool:

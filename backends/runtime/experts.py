@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import kernels
+from . import gpus, kernels
 from .gradients import Gradients
 from .syncs import sync
 
@@ -58,6 +58,10 @@ def grouped_linear(
 ) -> Tensor:
     """F.linear for each expert. The matrices are [experts, out, in], unless `transposed`."""
     matrices = matrices if transposed else matrices.mT
+    if rows.is_cuda and _suits_one_kernel(rows, matrices) and bias is None:
+        ends = torch.empty(counts.shape, dtype=torch.int32, pin_memory=True).copy_(counts.cumsum(0))
+        offsets = ends.to(rows.device, non_blocking=True)
+        return F.grouped_mm(rows.contiguous(), matrices, offs=offsets)
     out = rows.new_empty(len(rows), matrices.shape[2])
     for expert, own in _groups(counts, len(rows)):
         if bias is None:
@@ -67,8 +71,23 @@ def grouped_linear(
     return out
 
 
+def _suits_one_kernel(rows: Tensor, matrices: Tensor) -> bool:
+    """For other dtypes and GPUs torch has only a loop, which would wait for the offsets."""
+    steps = *matrices.shape[1:], matrices.storage_offset(), rows.storage_offset()
+    return (
+        rows.dtype == torch.bfloat16
+        and gpus.describe(rows.device).generation in (9, 10)
+        and not any(step % 8 for step in steps)
+        and len(matrices) < 1024
+        and len(rows) > 0
+    )
+
+
 def add_outer(dw: Gradients, key: str, a: Tensor, b: Tensor, counts: Tensor) -> None:
-    """dw[key][expert] += a.T @ b, over that expert's rows."""
+    """dw[key][expert] += a.T @ b, over that expert's rows.
+
+    A loop on every device: torch's grouped kernel cannot add to an fp32 gradient.
+    """
     grad, is_first = dw.claim(key)
     for expert, own in _groups(counts, len(a)):
         if own.stop > own.start:

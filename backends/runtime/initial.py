@@ -4,7 +4,7 @@ A tensor's `init` in layout.json has one of these:
 
     {"steps": [...]}              a recipe for fresh weights; see fresh.py
     {"stored": KEY}               computed by the compiler, and kept in initial.safetensors
-    {"file": PATH, "key": KEY}    read from the user's files
+    {"file": PATH, "key": KEY}    read from the user's files; for a stack's key see stacks.py
 
 `model.weights` in the settings takes the place of all three.
 """
@@ -61,8 +61,8 @@ class InitialWeights:
         if path and entry["persistent"]:
             files = self._open(Path(path))
             for key in (init.get("key"), name, *entry["aliases"]):
-                if key in files.tensors:
-                    _check_shape(files, key, entry["shape"])
+                if key and (stored := files.find(key)):
+                    _check_shape(files, key, list(stored.shape), entry["shape"])
                     return files, key
             # Files often leave out buffers; they then keep what the constructor gave them.
             if entry["role"] != "buffer" or "stored" not in init:
@@ -77,8 +77,7 @@ class InitialWeights:
         return self._files[path]
 
 
-def _check_shape(files: WeightFiles, key: str, shape: list[int]) -> None:
-    found = list(files.tensors[key].shape)
+def _check_shape(files: WeightFiles, key: str, found: list[int], shape: list[int]) -> None:
     if found != list(shape):
         raise UsageError(
             f"`{key}` is {found} in {files.path}, but {list(shape)} in the model",

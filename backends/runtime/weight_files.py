@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from .errors import UsageError
+from .stacks import read_stacked, stacked_keys, stacked_shape
 
 # What a folder is searched for, best first.
 FILE_NAMES = (
@@ -43,8 +44,22 @@ class WeightFiles:
             with _reading(file):
                 self.tensors.update(self._list_tensors(file))
 
+    def find(self, key: str) -> StoredTensor | None:
+        """A tensor that is stored, or a stack of several; see stacks.py."""
+        if key in self.tensors or not (items := stacked_keys(key, self.tensors)):
+            return self.tensors.get(key)
+        parts = [[self.tensors[part] for part in item] for item in items]
+        shape = stacked_shape([[part.shape for part in item] for item in parts])
+        is_float = all(part.is_float for item in parts for part in item)
+        return StoredTensor(parts[0][0].file, shape, is_float) if shape else None
+
     def read(self, key: str, box: tuple[slice, ...] = ()) -> torch.Tensor:
         """Part of a tensor, in the file's dtype. It may be a view of the mapped file."""
+        if key not in self.tensors and (stack := self.find(key)):
+            items = stacked_keys(key, self.tensors)
+            lengths = [self.tensors[part].shape[0] for part in items[0]]
+            box = box or tuple(slice(0, size) for size in stack.shape)
+            return read_stacked(items, box, lengths, self.read)
         file = self.tensors[key].file
         if file.suffix in _PYTORCH_SUFFIXES:
             tensor = self._state_dict(file)[key]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardwright.backends.runtime.optimizer import parameter_rules
 from shardwright.backends.runtime.schedule import learning_rate
 from shardwright.compiler.check import dropout
+from shardwright.compiler.check.balance import Balance, Choices
 from shardwright.compiler.check.boundaries import Boundary, find_boundaries
 from shardwright.compiler.check.measure import Key, Sample, Trial, Values, norm
 from shardwright.compiler.check.plan import Plan
@@ -43,6 +44,11 @@ class Plain:
         self._plan = plan
         self._model = load_model(plan.model, plan.model_folder)
         self._task = task_of(plan.settings)
+        self._balance = Balance(
+            self._model.module,
+            plan.settings["train"]["balance_loss"],
+            partial(self._task.run, self._model),
+        )
         self._named = list_tensors(self._model.module)
         self._refuse_another_model()
         self.tensors = {named.name: named.tensor for named in self._named}
@@ -107,9 +113,10 @@ class Plain:
         module, boundaries = self._watched(sample)
         by_token = [b for b in boundaries if b.taps[0].type.shape[:2] == batch["ids"].shape]
         parts: dict[Key, list[Tensor]] = defaultdict(list)
-        for document in _documents(batch):
+        for document, choices in self._balance.with_choices(_documents(batch)):
             taps = Taps(module, by_token, document["ids"].shape)
-            for key, value in self._differentiate(sample, document, taps, count, mode).items():
+            found = self._differentiate(sample, document, taps, count, mode, choices)
+            for key, value in found.items():
                 parts[key].append(value)
         losses = parts.pop(self._loss_key(sample))
         values = {
@@ -120,10 +127,16 @@ class Plain:
         return values | {self._loss_key(sample): torch.stack(losses).sum()}
 
     def _differentiate(
-        self, sample: Sample, batch: Fields, taps: Taps, count: float, mode: Mode
+        self,
+        sample: Sample,
+        batch: Fields,
+        taps: Taps,
+        count: float,
+        mode: Mode,
+        choices: Choices = None,
     ) -> Values:
         """`count` is the weight of the whole step."""
-        with taps, mode or nullcontext():
+        with taps, mode or nullcontext(), self._balance.watching(batch):
             outputs = self._task.run(self._model, {n: t.clone() for n, t in batch.items()})
         outputs = tuple(output.to(torch.get_default_dtype()) for output in outputs)
         loss = objective = self._task.plain_loss(outputs, batch)
@@ -131,6 +144,7 @@ class Plain:
             log_sums = outputs[0].logsumexp(-1)[batch["targets"] != IGNORED_TARGET]
             objective = loss + z_loss * log_sums.square().sum()
         del outputs
+        objective = self._balance.added_to(objective, choices)
         if objective.requires_grad:
             (objective / count).backward()
         return {self._loss_key(sample): loss.detach(), **dict(taps.values(sample))}
@@ -226,12 +240,12 @@ class Plain:
         parameter.grad = None
 
 
-def _documents(batch: Fields) -> Iterator[Fields]:
-    """Each document as a batch of its own, in order."""
+def _documents(batch: Fields) -> Iterator[list[Fields]]:
+    """For each sample, each of its documents as a batch of its own."""
     for row, documents in enumerate(batch["documents"]):
         lengths = documents.unique_consecutive(return_counts=True)[1].tolist()
         ids, targets = (batch[name][row, None].split(lengths, 1) for name in ("ids", "targets"))
-        yield from ({"ids": i, "targets": t} for i, t in zip(ids, targets, strict=True))
+        yield [{"ids": i, "targets": t} for i, t in zip(ids, targets, strict=True)]
 
 
 def _widen(value: Any) -> Any:

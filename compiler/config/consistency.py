@@ -57,8 +57,8 @@ def without_replaced_model(before: Node, after: Node, defaults: Node) -> Node:
 
 def check_consistency(config: Config, tree: Node) -> None:
     """Checks the keys that no statement can set. `compiler/strategy` checks the others."""
-    checks = _check_model, _check_custom_task, _check_optimizer, _check_precision, _check_recompute
-    for check in (*checks, _check_eval, _check_checkpoint, _check_size):
+    checks = _check_model, _check_custom_task, _check_balance, _check_optimizer, _check_precision
+    for check in (*checks, _check_recompute, _check_eval, _check_checkpoint, _check_size):
         check(_Given(config, tree))
 
 
@@ -107,6 +107,13 @@ def _check_custom_task(given: _Given) -> None:
     if not given.changed("data.dataset"):
         help = "name it as in `data: {dataset: {_target_: pictures.Pictures}}`"
         raise given.error("`model.task=custom` needs your own Dataset", "model.task", help=help)
+
+
+def _check_balance(given: _Given) -> None:
+    key, task = "train.balance_loss", "model.task"
+    if given.changed(key) and given.changed(task):
+        message = f"`{key}` is taken over the targets of a causal language model"
+        raise given.error(message, key, task, help=f"remove the setting (`~{key}`)")
 
 
 def _check_optimizer(given: _Given) -> None:

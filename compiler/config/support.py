@@ -12,7 +12,6 @@ DEFAULT_ONLY = (
     "model.freeze",
     "model.lora",
     "parallel.ep",
-    "train.balance_loss",
 )
 
 WORKING_VALUES: dict[str, tuple[Any, ...]] = {

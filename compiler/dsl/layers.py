@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwright.compiler.dsl.experts import Experts, Networks
 from shardwright.compiler.dsl.values import Flag, OptionalNumber, Positive, Probability, Size
 from shardwright.ir.diagnostics import UserError
 
@@ -42,7 +43,8 @@ class Layer:
 
 def call_layer(layer: nn.Module, *inputs: Tensor) -> Any:
     name = type(layer).__name__
-    if name in LAYERS and (check_input := LAYERS[name].check_input):
+    is_built_in = name in LAYERS and not isinstance(layer, DefinedModule)
+    if is_built_in and (check_input := LAYERS[name].check_input):
         check_input(layer, *inputs)
     return layer(*inputs)
 
@@ -83,6 +85,20 @@ def _rms_norm(features: Size, eps: Positive = 1e-5) -> nn.Module:
     return nn.RMSNorm(features, eps=eps)
 
 
+def _experts(
+    features: Size,
+    width: Size,
+    experts: Size,
+    top_k: Size = 2,
+    normalize: Flag = True,
+    std: Positive = INITIAL_STD,
+) -> nn.Module:
+    if top_k > experts:
+        raise ValueError(f"a token cannot choose top_k={top_k} of {experts} experts")
+    gate = _linear(features, experts, bias=False, std=std)
+    return Experts(gate, Networks(features, width, experts, std), top_k, normalize)
+
+
 def _dropout(p: Probability) -> nn.Module:
     return nn.Dropout(float(p))
 
@@ -98,8 +114,9 @@ def _parameter(
     return parameter
 
 
-def _check_features(layer: nn.Linear | nn.LayerNorm | nn.RMSNorm, x: Tensor) -> None:
-    name, features = type(layer).__name__, layer.weight.shape[-1]
+def _check_features(layer: Any, x: Tensor) -> None:
+    first = layer.gate if isinstance(layer, Experts) else layer
+    name, features = type(layer).__name__, first.weight.shape[-1]
     if not x.is_floating_point():
         raise UserError(
             f"this {name} takes features, but gets token ids or positions",
@@ -125,6 +142,9 @@ LAYERS = {
     "Embedding": Layer(_embedding, _check_ids),
     "LayerNorm": Layer(_layer_norm, _check_features),
     "RMSNorm": Layer(_rms_norm, _check_features),
+    "Experts": Layer(_experts, _check_features),
     "Dropout": Layer(_dropout),
     "Parameter": Layer(_parameter),
 }
+SHADOWED = frozenset({"Experts"})
+"""A file's own module may have one of these names, and then hides the layer."""

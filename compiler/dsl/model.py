@@ -11,7 +11,7 @@ from shardwright.compiler.config import limits
 from shardwright.compiler.dsl.expressions import Evaluator
 from shardwright.compiler.dsl.forward import ForwardTranslator
 from shardwright.compiler.dsl.functions import FUNCTIONS
-from shardwright.compiler.dsl.layers import LAYERS, DefinedModule, Stack
+from shardwright.compiler.dsl.layers import LAYERS, SHADOWED, DefinedModule, Stack
 from shardwright.compiler.dsl.signatures import Parameter, Signature, signature_of
 from shardwright.compiler.dsl.syntax import (
     Node,
@@ -76,7 +76,7 @@ class _Definitions:
             if node.data == "strategy":
                 continue
             name = node.children[0]
-            if name in LAYERS:
+            if name in LAYERS and name not in SHADOWED:
                 raise source.error(f"`{name}` is a built-in layer", name, help="rename the module")
             if name in self.nodes:
                 raise self.twice(f"`{name}` is defined twice", self.nodes[name].children[0], name)
@@ -200,7 +200,7 @@ class _ModuleBuilder(Evaluator):
 
     def _call(self, node: Node, callee: Node, *arguments: Node) -> Any:
         name, at = callee.children[0], self.source.locate(node)
-        if callee.data == "name" and name in LAYERS:
+        if callee.data == "name" and name in LAYERS and name not in self.definitions.nodes:
             return self._build_layer(node, str(name))
         if callee.data == "name" and name in self.definitions.nodes:
             if name in self.chain:
@@ -229,8 +229,9 @@ class _ModuleBuilder(Evaluator):
         except (
             RuntimeError,
             TypeError,
+            ValueError,
             OverflowError,
-        ) as error:  # a size beyond 64 bits, or memory
+        ) as error:  # sizes that do not fit together, 64 bits or memory
             raise self.source.error(
                 f"cannot build {self.source.quote(node)}", node, note=str(error).partition("\n")[0]
             ) from error

@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import tempfile
+from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from shardwright.compiler.config.schema import ModelConfig
 from shardwright.compiler.models import hub
 from shardwright.compiler.models.recorder import record_construction
 from shardwright.compiler.models.source import Constructed
+from shardwright.compiler.models.stacked import stack_keys, stacking_patterns
 from shardwright.compiler.tokenise.tokenizer import open_pretrained
 from shardwright.ir.diagnostics import UserError, nearest
 
@@ -42,10 +44,11 @@ def construct_huggingface(settings: ModelConfig, tokenizer: str | None = None) -
     # Imported before recording starts, so that tensors at the file's top level are real.
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     try:
-        # transformers chooses sdpa attention wherever the class has it.
+        # transformers chooses sdpa attention wherever the class has it. `check` runs the
+        # experts' own loop, which takes any size and dtype.
         with record_construction() as tape:
             module = AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, trust_remote_code=False
+                config, dtype=torch.float32, trust_remote_code=False, experts_implementation="eager"
             )
     except Exception as error:
         key = "model.config" if settings.config else "model.hf"
@@ -192,12 +195,14 @@ def _rename(module: Any, setting: str, keys: Iterable[str]) -> dict[str, str]:
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     prefix = module.base_model_prefix
-    found = {}
+    stacking, found, parts = stacking_patterns(converters), {}, defaultdict(list)
     for key in keys:
         name, converter = rename_source_key(key, renamings, converters, prefix, state)
         if name not in state and key in state:
             name, converter = key, None
-        if converter is not None and name in state:
+        if converter in stacking and name in state:
+            parts[name].append((stacking[converter], key))
+        elif converter is not None and name in state:
             resave = (
                 "load the model with `from_pretrained`, write it with "
                 "`save_pretrained(FOLDER, save_original_format=False)`, and use that folder"
@@ -210,4 +215,4 @@ def _rename(module: Any, setting: str, keys: Iterable[str]) -> dict[str, str]:
                 help="start from fresh weights" if key == name else resave,
             )
         found[name] = key
-    return found
+    return found | stack_keys(parts)

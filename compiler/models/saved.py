@@ -73,7 +73,12 @@ def match_weights(
 def _check_tensor(files: WeightFiles, keys: list[str], named: NamedTensor, setting: str) -> None:
     shape = tuple(named.tensor.shape)
     for key in keys:
-        stored = files.tensors[key]
+        if not (stored := files.find(key)):
+            raise UserError(
+                f"the matrices `{key}` in {files.path} are missing or do not fit together",
+                key=setting,
+                help="download the weights again",
+            )
         if stored.shape != shape:
             raise UserError(
                 f"`{key}` is {list(stored.shape)} in {files.path}, but {list(shape)} in the model",

@@ -76,6 +76,7 @@ def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
         tf32=config.backend.tf32,
         mask_documents=config.data.mask_documents,
         z_loss=config.train.z_loss,
+        balance_loss=config.train.balance_loss,
         splits={path: kind for path, (kind, _) in splits.items()},
         cuts=tuple(cuts) if cuts or mesh.size("pp") * chunks == 1 else None,
         recompute=recompute.fully,

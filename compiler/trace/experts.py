@@ -27,21 +27,28 @@ def experts(*operands: Any, **options: Any) -> Tensor:
     raise NotImplementedError("an `experts` node only stands for the module that it came from")
 
 
+def expert_modules(root: nn.Module) -> list[nn.Module]:
+    return [each for each in root.modules() if all(hasattr(each, name) for name in _INTERFACE)]
+
+
+def routed_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[Tensor, ...]:
+    """The tokens, the experts that each chose, and their weights, however they were passed."""
+    return inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:]
+
+
 @contextmanager
 def standing_in_for_experts(recorder: Recorder, root: nn.Module) -> Iterator[None]:
     with ExitStack() as patches:
-        for module in root.modules():
-            if all(hasattr(module, name) for name in _INTERFACE):
-                forward = partial(_record, recorder, module, inspect.signature(module.forward))
-                patches.enter_context(patch.object(module, "forward", forward))
+        for module in expert_modules(root):
+            patches.enter_context(
+                patch.object(module, "forward", partial(_record, recorder, module))
+            )
         yield
 
 
-def _record(
-    recorder: Recorder, module: Any, signature: inspect.Signature, *args: Any, **kwargs: Any
-) -> Tensor:
+def _record(recorder: Recorder, module: Any, *args: Any, **kwargs: Any) -> Tensor:
     builder = recorder.builder
-    x, chosen, weights = signature.bind(*args, **kwargs).args
+    x, chosen, weights = routed_arguments(module, args, kwargs)
     if getattr(module, "has_post_expert_norm", False):
         builder.refuse("each expert's result passes through a norm", help=_OTHER_WAY)
     name = "gate_up_proj" if module.has_gate else "up_proj"

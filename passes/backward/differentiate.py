@@ -180,6 +180,8 @@ def _inline_functions(forward: Region) -> Region:
     """Spell out the forward of each custom function, now that its backward has been used."""
     b = Builder()
     for op in forward.ops:
+        if op.kind == "balanced":  # which was there for its gradient alone
+            op = replace(op, kind="retag", args=op.args[:1], kwargs={})
         if op.kind != "function":
             b.append(op)
             continue

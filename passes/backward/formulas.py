@@ -178,6 +178,11 @@ def _combine_rows(b: Builder, op: Op, dy: Value) -> Gradients:
     return [d_rows, None, d_weights]
 
 
+@formula("balanced")
+def _balanced(b: Builder, op: Op, dy: Value) -> Gradients:
+    return [dy, b("balance_gradient", *op.args[1:], b("loss_scale"), **op.kwargs)]
+
+
 @formula("unflatten")
 def _unflatten(b: Builder, op: Op, dy: Value) -> Gradients:
     _, dim, sizes = op.args

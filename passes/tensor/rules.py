@@ -324,6 +324,8 @@ SHARDING_RULES: dict[str, MakeRule] = {
     **dict.fromkeys(["to_heads", "to_positions"], _exchanged_heads),
     "gather_positions": along(1),
     "experts": _experts,
+    "count_choices": spec("(b s) _, b s -> b _"),
+    "balanced": spec("(b s) _, (b s) _, b _, b s -> (b s) _"),
     "function": _function,
     "cross_entropy": spec("_ _ v, _ _ -> , _ _ v", contiguous="v"),
 }

@@ -13,6 +13,7 @@ RUNTIME = Path(runtime.__file__).parent
 STEPS = [
     ("gpt2", "precision=bf16 zero=3 optimizer=nvme params=nvme activations=cpu"),
     ("llama", "precision=bf16 zero=2 sequence=true optimizer=cpu"),
+    ("mixtral", "precision=bf16"),
 ]
 
 

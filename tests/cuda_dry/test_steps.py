@@ -1,7 +1,7 @@
 """Every stage of a program with all kinds of parallelism steps on CUDA with no host sync."""
 
 import pytest
-from transformers import BloomConfig, GPT2Config, LlamaConfig
+from transformers import BloomConfig, GPT2Config, LlamaConfig, MixtralConfig
 
 from shardwright.compiler import compile_program
 from shardwright.passes.schedule.orders import SCHEDULES
@@ -16,6 +16,7 @@ MODELS = {
     "gpt2": GPT2Config(**SIZES, embd_pdrop=0.1, attn_pdrop=0.1, resid_pdrop=0.1),
     "bloom": BloomConfig(**SIZES),
 }
+MIXTRAL = MixtralConfig(**SIZES, num_key_value_heads=2, intermediate_size=96)
 RANKS = {"first stage": 0, "last stage": 7}
 ADAMW, ON_HOST = "aten._fused_adamw_", "host aten._fused_adamw_"
 DISK = "disk read", "disk write"
@@ -24,7 +25,7 @@ PROBES = "eval.fraction=0.1 debug.watch=[*.mlp] debug.detect_nan=true"
 
 
 def compile_model(folder, model, *settings):
-    MODELS[model].save_pretrained(folder / "model")
+    {**MODELS, "mixtral": MIXTRAL}[model].save_pretrained(folder / "model")
     conf = {
         "model": {"hf": str(folder / "model"), "pretrained": False},
         "parallel": {"dp": 2, "tp": 2, "pp": 2},

@@ -31,6 +31,13 @@ MIXTURES = {
         "sliding_window": 5,
         "intermediate_size": 23,
     },
+    # A router of sigmoids, with a bias that decides its choices alone.
+    "glm4_moe": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 16,
+        "first_k_dense_replace": 0,
+        "head_dim": 8,
+    },
 }
 
 
@@ -41,5 +48,4 @@ def mixture_config(family, **changes):
 def mixture_case(folder, family, **changes):
     case = hugging_face_case(folder, mixture_config(family, **changes), steps=2)
     case.module.set_experts_implementation("eager")  # the loop, which takes any width
-    case.module.save_pretrained(folder / "hf", save_original_format=False)
     return case

@@ -16,6 +16,7 @@ from tests.models.support import (
     tensors_of,
     tiny_huggingface,
 )
+from tools.families.tiny import tiny_config
 
 
 def write_config(folder, **values):
@@ -65,7 +66,7 @@ def test_a_base_models_checkpoint_with_old_masks_is_read(tmp_path):
 
 
 def test_a_checkpoint_that_transformers_rearranges_is_refused_with_a_fix_that_works(tmp_path):
-    plain = tiny_huggingface("mixtral")
+    plain = AutoModelForCausalLM.from_config(tiny_config("hrm_text"))
     plain.save_pretrained(tmp_path / "original")
     with pytest.raises(UserError, match="rearranging") as refusal:
         load_huggingface(tmp_path / "original")

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from shardwright.backends.runtime.checkpoint import CheckpointReader, find_checkpoint
 from shardwright.compiler import compile_program
+from tests.support.balance import balance_term
 from tests.support.ranks import run_program
 
 LOSS, GRAD_NORM, UPDATE = 2e-5, 2e-4, 1e-3
@@ -109,7 +110,7 @@ def expand(overrides):
     sections = {
         **dict.fromkeys(["recompute", "budget", "loss_chunk"], "memory"),
         **dict.fromkeys(["optimizer", "params", "activations"], "memory.offload"),
-        **dict.fromkeys(["micro_batch", "precision", "z_loss"], "train"),
+        **dict.fromkeys(["micro_batch", "precision", "z_loss", "balance_loss"], "train"),
         "attention": "backend",
     }
     words = [word for override in overrides for word in override.split()]
@@ -187,14 +188,15 @@ def train_plainly(module, tokens, config, counted=None):
     batches = zip(*(part.split(train.global_batch)[: train.steps] for part in parts), strict=True)
     outcome = Outcome([], [], {})
     for ids, targets in batches:
-        logits, targets = plain_logits(module, ids, config.data), targets.flatten()
+        with balance_term(module, targets, train.balance_loss) as balance:
+            logits, targets = plain_logits(module, ids, config.data), targets.flatten()
         loss = objective = F.cross_entropy(logits, targets, ignore_index=IGNORED)
         if train.z_loss:
             objective = (
                 loss + train.z_loss * logits[targets != IGNORED].logsumexp(-1).square().mean()
             )
         optimizer.zero_grad()
-        objective.backward()
+        (objective + balance()).backward()
         # In fp64: torch's own fp32 norm of a large tensor is off by more than the tolerance.
         grads = [p.grad for p in module.parameters() if p.grad is not None]
         norm = torch.stack([grad.double().norm() for grad in grads]).norm()

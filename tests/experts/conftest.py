@@ -1,0 +1,1 @@
+from tests.check.conftest import checked  # noqa: F401
