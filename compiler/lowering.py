@@ -18,6 +18,7 @@ from shardwright.passes.context import Context
 from shardwright.passes.debug import CollectProbes, DetectNan, Watch
 from shardwright.passes.documents import MaskDocuments
 from shardwright.passes.evaluate import Evaluate
+from shardwright.passes.expert_parallel import DispatchExperts
 from shardwright.passes.experts import BalanceLoss, OpenExperts
 from shardwright.passes.fold import Fold
 from shardwright.passes.fuse import Fuse
@@ -98,6 +99,8 @@ def splitting(strategy: Strategy) -> Iterator[Pass[Graph, Graph]]:
 def differentiating(strategy: Strategy, cuts: tuple[str, ...]) -> Iterator[Pass[Graph, Graph]]:
     yield Pipeline(cuts=cuts, origins=_origins(strategy, "cut"))
     yield OpenExperts()
+    if strategy.mesh.ep > 1:
+        yield DispatchExperts(load=strategy.expert_load)
     named = (strategy.recompute, strategy.selective, strategy.watch)
     yield Fuse(
         modules=frozenset(module for each in named if each != "full" for module in each),
@@ -133,7 +136,7 @@ def finishing_blocks(strategy: Strategy) -> Iterator[Pass[Graph, Graph]]:
         yield DetectNan()
     if strategy.matmul == "auto" and strategy.device == "cpu":
         yield ChooseMatmuls()
-    if strategy.mesh.size("tp") > 1:
+    if strategy.mesh.size("tp") > 1 or strategy.mesh.ep > 1:
         yield HideCollectives()
 
 

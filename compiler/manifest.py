@@ -12,6 +12,7 @@ from shardwright.compiler.machine import device_memory
 from shardwright.compiler.plan_text import describe_moment, timeline_path
 from shardwright.compiler.prediction import describe_prediction, predict_step
 from shardwright.compiler.strategy import parallel_settings
+from shardwright.ir.dispatch import planned_load
 from shardwright.ir.extents import extent
 from shardwright.ir.program import Program
 from shardwright.ir.syncs import sync_reasons
@@ -39,6 +40,7 @@ def describe_program(
         "device": lowered.strategy.device,
         "device_memory": capacity,
         "fits": capacity is None or demand(lowered, config) <= capacity,
+        **({"expert_load": load} if (load := planned_load(program.graph)) else {}),
         "predicted": describe_prediction(program, prediction, config, flops),
         "stages": [_describe_stage(program, *each) for each in enumerate(lowered.memory)],
     }

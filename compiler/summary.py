@@ -29,6 +29,7 @@ from shardwright.compiler.planner.text import describe_choice
 from shardwright.compiler.step_text import describe_samples
 from shardwright.compiler.strategy.mesh import describe_mesh
 from shardwright.ir import operators
+from shardwright.ir.dispatch import planned_load
 from shardwright.ir.extents import offloaded
 from shardwright.ir.graph import Graph, Op
 from shardwright.passes.context.attention import describe_ways
@@ -132,6 +133,9 @@ def _memory_rows(compiled: CompiledProgram, tree: ModuleTree) -> Iterator[tuple[
         parts = [f"{format_size(plan.peak.device)} ({describe_usage(plan.peak)})"]
         parts += [f"{format_size(size)} {where}" for size, where in elsewhere if size]
         yield f"  stage {index}", ", ".join(parts)
+    if load := planned_load(compiled.lowered.program.graph):
+        limit = "memory.expert_load" if load == strategy.expert_load else "the most that it can"
+        yield "  experts", f"while a rank gets up to {load:g}x its even share of tokens ({limit})"
     if copy := max(plan.snapshot for plan in plans):
         yield "saves", f"in the background, from a copy of up to {format_size(copy)} on the host"
     elif strategy.background_saves:
@@ -194,6 +198,10 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
     moves_ahead = strategy.offload.params != "none" or strategy.offload.activations != "none"
     if strategy.prefetch > 1 and strategy.mesh.data_ranks == 1 and not moves_ahead:
         yield "parallel.prefetch changes nothing, as nothing is gathered or loaded"
+    if strategy.expert_load and strategy.mesh.ep == 1:
+        yield "memory.expert_load changes nothing with parallel.ep=1"
+    if config.backend.compile and strategy.mesh.ep > 1:
+        yield "layers with experts run without torch.compile: with ep, their rows vary in number"
     if strategy.zero_group == 1:
         yield f"ZeRO-{strategy.zero} saves nothing in groups of 1"
     if (devices := config.cluster.devices or gpus) > ranks:

@@ -1,5 +1,6 @@
 """How large a bucket's flat buffers are, and the pieces in which offloaded data moves."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -44,7 +45,7 @@ class Extent:
 
 def extent(graph: Graph, bucket: Bucket) -> Extent:
     held = [p for name in bucket.parameters if (p := graph.parameters[name]).role != "buffer"]
-    owners = (bucket.group or graph.mesh.data_ranks) if bucket.zero else 1
+    owners = (bucket.group or bucket.holders(graph.mesh)) if bucket.zero else 1
     used = sum(_round_up(p.type.numel, ALIGNMENT) for p in held)
     trained = sum(_round_up(p.type.numel, ALIGNMENT) for p in held if p.role == "trainable")
     dtype = held[0].type.dtype if held else torch.float32
@@ -63,15 +64,24 @@ def copied_parts(graph: Graph, bucket: Bucket, axis: str) -> dict[str, range]:
 
 
 def copied_elements(graph: Graph, stage: Stage, axis: str) -> tuple[int, ...]:
-    """How many elements of those gradients each rank of a ZeRO group has in all its slices."""
-    held: dict[int, Counter[int]] = defaultdict(Counter)
+    """How many elements of those gradients the first data-parallel ranks have in their slices.
+
+    The other ranks repeat these.
+    """
+    held: dict[tuple[int, int], Counter[int]] = defaultdict(Counter)
     for bucket in stage.buckets:
-        size = extent(graph, bucket)
+        size, ep = extent(graph, bucket), graph.mesh.ep if bucket.experts else 1
         for part in filter(None, copied_parts(graph, bucket, axis).values()):
             for rank in range(part[0] // size.slice, part[-1] // size.slice + 1):
-                held[size.owners][rank] += size.owned(part, rank)
-    ranks = range(max(held, default=1))
-    return tuple(sum(counts[rank % owners] for owners, counts in held.items()) for rank in ranks)
+                held[size.owners, ep][rank] += size.owned(part, rank)
+    cp, period = graph.mesh.size("cp"), math.lcm(*(owners * ep for owners, ep in held))
+    return tuple(
+        sum(
+            counts[(rank // (ep * cp) * cp + rank % cp) % owners]
+            for (owners, ep), counts in held.items()
+        )
+        for rank in range(period if graph.mesh.ep == 1 else graph.mesh.data_ranks)
+    )
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardwright.ir import aten, context, experts
+from shardwright.ir import aten, context, dispatch, experts
 from shardwright.ir.autocast import widened
 from shardwright.ir.graph import Op, Value
 from shardwright.ir.types import COPY, PARTIAL, REPLICATE, Placement, Shard, TensorType
@@ -32,10 +32,10 @@ CONVERSIONS: dict[tuple[object, object], str] = {
 """`kind(value, axis)` moves a value between two placements. Its backward is the row for the two
 gradient placements, so no collective has a formula of its own."""
 
-COLLECTIVES = frozenset({"all_reduce", "all_gather", "reduce_scatter"})
+COLLECTIVES = frozenset({"all_reduce", "all_gather", "reduce_scatter", *dispatch.ALL_TO_ALLS})
 """With `async_op=True` one is only started. Its result is then a buffer for `wait` alone."""
 
-COMMUNICATING = COLLECTIVES | context.COMMUNICATING
+COMMUNICATING = COLLECTIVES | context.COMMUNICATING | dispatch.COMMUNICATING
 """All ranks of a group must reach each of these in the same order."""
 
 OVERWRITES = {"cross_entropy_backward": 1, "shard_cross_entropy_backward": 1}
@@ -115,6 +115,7 @@ def _resized(x: Value, dim: int, size: int) -> Types:
 
 SIGNATURES: dict[str, Callable[..., Types]] = {
     **context.SIGNATURES,
+    **dispatch.SIGNATURES,
     **experts.SIGNATURES,
     "tensor": _literal,
     "to": lambda x, dtype: (TensorType(x.shape, dtype),),

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from shardwright.ir.graph import Graph, Phase, Region
-from shardwright.ir.strategy import Precision, Tier
+from shardwright.ir.strategy import EXPERT_DP, Mesh, Precision, Tier
 from shardwright.ir.types import TensorType
 
 WeightAction = Literal[
@@ -52,7 +52,7 @@ class Bucket:
     beside: str | None = None
     """The call that owns it, unless it is that call's first bucket."""
     group: int | None = None
-    """The ranks among which it is sliced, where they are fewer than dp."""
+    """The ranks among which it is sliced, where they are fewer than those that hold it."""
     params: Tier = "none"
     """Where the weights wait between uses."""
     optimizer: Tier = "none"
@@ -60,6 +60,15 @@ class Bucket:
     reduce: Precision = "fp32"
     is_pool: bool = False
     """Whether it holds vectors of several calls, which stay whole and so can move together."""
+    experts: bool = False
+    """Whether it holds a rank's share of experts, which one in `ep` data-parallel ranks has."""
+
+    def axis(self, mesh: Mesh) -> str:
+        """That of the ranks which hold it: its gradients are summed over these."""
+        return EXPERT_DP if self.experts else mesh.data_axis
+
+    def holders(self, mesh: Mesh) -> int:
+        return mesh.size(self.axis(mesh))
 
     @property
     def transient_weights(self) -> bool:

@@ -29,6 +29,8 @@ DEFAULT_CHUNKS = {**dict.fromkeys(ANY_CHUNKS, 2), "zbv": 2}
 
 DP_CP = "dp_cp"
 """The dp and cp axes as one line: the ranks that have the same weights and other tokens."""
+EXPERT_DP = "expert_dp"
+"""Those of them that also have the same experts: in each group of ep, the cp ranks of one."""
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,25 @@ class Mesh:
     def size(self, axis: str) -> int:
         if axis == DP_CP:
             return self.size("dp") * self.size("cp")
+        if axis == EXPERT_DP:
+            return self.size(DP_CP) // self.ep
         return dict(self.sizes).get(axis, 1)
 
     def stride(self, axis: str) -> int:
-        """How far apart the ranks are that are neighbours along an axis."""
+        """How far apart the ranks are that are neighbours along an axis, on average."""
+        if axis == EXPERT_DP:
+            return self.stride(DP_CP) * self.ep
         if axis == DP_CP:
             return self.stride("dp") // self.size("cp")
         names, axis = [name for name, _ in self.axes], "dp" if axis == "ep" else axis
         return math.prod(map(self.size, names[names.index(axis) + 1 :])) if axis in names else 1
+
+    def offset(self, axis: str, index: int) -> int:
+        """How far the rank at this index of a line is from its first."""
+        if axis == EXPERT_DP:
+            group, within = divmod(index, self.size("cp"))
+            return group * self.ep * self.stride("dp") + within * self.stride(DP_CP)
+        return index * self.stride(axis)
 
     @property
     def sizes(self) -> tuple[tuple[str, int], ...]:
@@ -123,6 +136,8 @@ class Strategy:
     """Add the least recompute that meets `budget`."""
     loss_chunk: int | None = None
     """Positions whose logits exist at a time. 0 is all of them; None leaves it to the driver."""
+    expert_load: float | None = None
+    """The even shares of rows that the plan allows a rank's experts. None is the worst routing."""
     device: DeviceKind = "cpu"
     """The device whose kernels the memory plan assumes."""
     moments: int = 2

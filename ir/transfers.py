@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from shardwright.ir import context
+from shardwright.ir import context, dispatch
 from shardwright.ir.chunks import loop_in
 from shardwright.ir.extents import copied_elements, extent, staging
 from shardwright.ir.graph import Op, Region
@@ -117,7 +117,10 @@ def _collective(elements: Callable[[Op, int], int]) -> InBlock:
     def transfers(op: Op, mesh: Mesh) -> list[Transfer]:
         x, axis = op.args
         ranks = Ranks(axis, mesh.size(axis))
-        return [Transfer(op.kind, ranks, elements(op, ranks.size), x.dtype, "operator", op)]
+        count, dtype = elements(op, ranks.size), x.dtype
+        if op.kind == "all_gather" and not dtype.is_floating_point:  # It travels as bytes.
+            count, dtype = count * dtype.itemsize, torch.uint8
+        return [Transfer(op.kind, ranks, count, dtype, "operator", op)]
 
     return transfers
 
@@ -128,12 +131,19 @@ def _across_positions(op: Op, mesh: Mesh) -> list[Transfer]:
     return [Transfer(kind, ranks, n, dtype, "operator", op) for kind, n, dtype in sent]
 
 
+def _to_experts(op: Op, mesh: Mesh) -> list[Transfer]:
+    """Counts, or the rows of even routing."""
+    sent, ranks = op.args[0].type, Ranks(dispatch.AXIS, mesh.ep)
+    return [Transfer("all_to_all", ranks, sent.numel, sent.dtype, "operator", op)]
+
+
 IN_BLOCKS: dict[str, InBlock] = {
     "all_reduce": _collective(lambda op, ranks: op.result.type.numel),
     "all_gather": _collective(lambda op, ranks: op.args[0].type.numel * ranks),
     "reduce_scatter": _collective(lambda op, ranks: op.result.type.numel * ranks),
     "all_to_all": _collective(lambda op, ranks: op.args[0].type.numel),
     **dict.fromkeys(context.COMMUNICATING, _across_positions),
+    **dict.fromkeys(dispatch.COMMUNICATING, _to_experts),
 }
 """The operators that communicate. Only a shard's type counts the padding."""
 
@@ -161,7 +171,8 @@ class Transfers:
         if (kind := move.action.removeprefix("start_")) in COLLECTIVES:
             bucket = self._stage(stage).bucket(str(move.bucket))
             size, mesh = extent(self._graph, bucket), self._mesh
-            ranks = Ranks(mesh.data_axis, size.owners if bucket.zero else mesh.data_ranks)
+            axis = bucket.axis(mesh)
+            ranks = Ranks(axis, size.owners if bucket.zero else mesh.size(axis))
             if kind == "all_gather":
                 yield Transfer(kind, ranks, size.whole, size.dtype, "weights", bucket)
             else:
@@ -184,8 +195,8 @@ class Transfers:
     def _of_replicas(self, stage: int, _: SumReplicas) -> Iterator[Transfer]:
         for bucket in self._stage(stage).buckets:
             if bucket.group:
-                copies = self._mesh.data_ranks // bucket.group
-                ranks = Ranks(self._mesh.data_axis, copies, bucket.group)
+                axis = bucket.axis(self._mesh)
+                ranks = Ranks(axis, self._mesh.size(axis) // bucket.group, bucket.group)
                 yield from self._sum_slice(bucket, ranks, "replicas")
 
     def _of_tied(self, stage: int, tied: SumTied) -> Iterator[Transfer]:

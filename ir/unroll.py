@@ -72,7 +72,13 @@ def resolve(graph: Graph, stage: Stage, phase: Phase | None, move: Move, call: i
         replace(move, bucket=bucket.name, zero=())
         for bucket in stage.buckets_of(owner.name)
         if not used.isdisjoint(bucket.parameters) and (not move.zero or bucket.zero in move.zero)
+        if not move.action.endswith("all_reduce") or _has_peers(graph, bucket)
     ]
+
+
+def _has_peers(graph: Graph, bucket: Bucket) -> bool:
+    """Where ep is all of dp, no other rank has the same experts."""
+    return not bucket.experts or bucket.holders(graph.mesh) > 1
 
 
 def target(

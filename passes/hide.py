@@ -70,8 +70,8 @@ def _earliest_start(ops: list[Op], place: int, fixed: set[Op]) -> tuple[int, lis
 
 
 def _is_movable(op: Op) -> bool:
-    """Views, casts and the sums of partial gradients."""
-    return op.kind == "add" or (operators.may_alias(op) and not op.regions)
+    """Views, casts, the sums of partial gradients, and the sorting of rows for their way back."""
+    return op.kind in ("add", "group_by_sender") or (operators.may_alias(op) and not op.regions)
 
 
 def _latest_wait(ops: list[Op], place: int, fixed: set[Op]) -> int:

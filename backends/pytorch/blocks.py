@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from shardwright.backends.pytorch.function import BlockMemory, Function, split_axes, unpacked
 from shardwright.backends.pytorch.ranges import describe_calls
 from shardwright.backends.pytorch.source import Lines, identifier, literal, tuple_of
-from shardwright.ir import operators
+from shardwright.ir import dispatch, operators
 from shardwright.ir.footprint.allocations import without_free_operators
 from shardwright.ir.graph import DEVICE, Block, Graph, Op, Phase, Region, Value
 
@@ -27,6 +27,7 @@ _IMPORTS = {
 _RUNTIME_MODULES = (
     "attention",
     "balance",
+    "dispatch",
     "experts",
     "fused",
     "kernels",
@@ -160,7 +161,7 @@ def _emit_block(
         parameters = [*leading, *(["saved"] if inherited else []), *inputs, *trailing]
         if is_empty(block, phase):
             continue
-        out.add("", "", *[_COMPILED] * compiled)
+        out.add("", "", *[_COMPILED] * (compiled and not dispatch.routed(block.ops())))
         with out.suite(f"def {function_name(block, phase)}({', '.join(parameters)})"):
             if phase == "forward":
                 out.docstring(f"Runs as {calls}.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from shardwright.backends.pytorch import source
 from shardwright.backends.pytorch.source import ATOM, Expr, call, literal
-from shardwright.ir import aten, context, operators
+from shardwright.ir import aten, context, dispatch, operators
 from shardwright.ir.autocast import HALF
 from shardwright.ir.footprint import overwrites
 from shardwright.ir.graph import DEVICE, Op, Value
@@ -197,6 +197,11 @@ def _ring(op: Op, /, *args: Any, axis: str, scale: Any, causal: bool, **_: Any) 
     return call(name, *(x for x in args if x is not None), Expr(axis), scale=scale, **options)
 
 
+def _dispatch(op: Op, x: Expr, other: Expr, *_: Any, async_op: bool = False, **__: Any) -> Expr:
+    axis = [Expr(op.kwargs["axis"])] if "axis" in op.kwargs else []
+    return call(f"dispatch.{op.kind}", x, other, *axis, **({"async_op": True} if async_op else {}))
+
+
 def _tiling(op: Op, axis: str) -> Expr:
     placements = (value.type.placement(axis) for value in (*op.operands, *op.results))
     shard = next(placement for placement in placements if isinstance(placement, Shard))
@@ -246,6 +251,7 @@ SPELLINGS: dict[str, Spelling] = {
     **{kind: _kernel(f"fused.{kind}") for kind in _FUSED.split()},
     **{kind: function(f"experts.{kind}") for kind in _EXPERTS.split()},
     **{kind: function(f"balance.{kind}") for kind in ("count_choices", "balance_gradient")},
+    **dict.fromkeys(dispatch.SIGNATURES, _dispatch),
     **{kind: _kernel(f"losses.{kind}") for kind in (*_LOSSES, "log_sums")},
     **{kind: infix(symbol, source.COMPARISON) for kind, symbol in _COMPARISONS.items()},
     **dict.fromkeys(["all_gather", "reduce_scatter", "take_shard"], _reshard),

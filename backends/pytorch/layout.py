@@ -26,6 +26,7 @@ def describe_layout(
     for index, stage in enumerate(program.stages):
         for bucket in stage.buckets:
             holders.setdefault(bucket.name, []).append(index)
+    groups = {b.experts: b.group for stage in program.stages for b in stage.buckets if b.group}
     calls = {call.name: call for call in graph.calls}
     joined_by_block = {name: joined_in(block) for name, block in graph.blocks.items()}
 
@@ -51,6 +52,7 @@ def describe_layout(
             "reduce": _dtype_name(DTYPES[bucket.reduce]),
             "tensors": {local.get(name, name): name for name in bucket.parameters},
             "joined": joined,
+            **({"experts": True} if bucket.experts else {}),
             **({"serves": [each.name for each in served]} if served else {}),
             "scalars": dict(call.scalars) if call else {},
             "stages": holders[bucket.name] if is_tied else [index],
@@ -60,7 +62,8 @@ def describe_layout(
         "version": VERSION,
         "mesh": graph.mesh.axes,
         **({"ep": graph.mesh.ep} if graph.mesh.ep > 1 else {}),
-        "zero_group": next((b.group for s in program.stages for b in s.buckets if b.group), None),
+        "zero_group": groups.get(False),
+        **({"expert_zero_group": groups[True]} if True in groups else {}),
         "staging": asdict(staging(program)),
         "micro_batches": program.micro_batches,
         "vocab": vocab,

@@ -47,7 +47,8 @@ class Bucket(BucketWeights, BucketGradients):
         self.name: str = spec["name"]
         self.scalars: dict[str, Any] = spec["scalars"]
         self.stages = mesh.across(spec["stages"])
-        self.replicas = mesh.zero_replicas if spec["zero"] else Axis()
+        self._holders = mesh.experts if spec.get("experts") else mesh.dense
+        self.replicas = self._holders.zero_replicas if spec["zero"] else Axis()
         self.others: dict[str, Bucket] = {}
         """The call's buckets of a lower ZeRO stage or another dtype, by the end of their names."""
         if first:
@@ -57,12 +58,12 @@ class Bucket(BucketWeights, BucketGradients):
         weights |= {key: buffers[n] for key, n in spec["tensors"].items() if n in buffers}
         tensors = {key: name for key, name in spec["tensors"].items() if name not in buffers}
         [dtype] = {entries[name]["dtype"] for name in tensors.values()} or {"float32"}
-        places = {axis: (mesh[axis].index, mesh[axis].size) for axis in mesh}
-        owners = mesh.zero_group if spec["zero"] else Axis()
+        places = {axis: (mesh[axis].index, mesh[axis].size) for axis in (*mesh, "ep")}
+        owners = self._holders.zero_group if spec["zero"] else Axis()
         flat = Flat(tensors, entries, places, owners, spec.get("joined"))
         common = spec, flat, owners, tiers, arena or Arena(tiers.device)
         BucketWeights.__init__(self, *common, getattr(torch, dtype), weights)
-        BucketGradients.__init__(self, *common, mesh.data, grads)
+        BucketGradients.__init__(self, *common, self._holders.all, grads)
         self.shares = [
             self._share(mesh, name, entries[name], boxes, span)
             for name, boxes, span in self.flat.parts(tiers.page)
@@ -90,7 +91,7 @@ class Bucket(BucketWeights, BucketGradients):
 
     def _share(self, mesh: Mesh, name: str, entry: Entry, boxes: list[Box], span: slice) -> Share:
         grads = self.owned_grads if entry["role"] == "trainable" else None
-        cut_along = {"pp", *entry["shards"], *(["dp", "cp"] if self.zero else [])}
+        cut_along = {"pp", "dp", "cp", *entry["shards"]}
         others = (mesh[axis] for axis in mesh if axis not in cut_along)
         return Share(
             name,
@@ -98,5 +99,5 @@ class Bucket(BucketWeights, BucketGradients):
             boxes,
             weights=Part(self.masters, span),
             grads=None if grads is None else Part(grads, span),
-            replicas=(self.stages, self.replicas, *others),
+            replicas=(self.stages, self.replicas if self.zero else self._holders.all, *others),
         )

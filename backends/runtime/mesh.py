@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -30,6 +30,16 @@ class Axis:
     group: Any = None
 
 
+class Holders(NamedTuple):
+    """The data-parallel ranks that have the same parameters, and how ZeRO divides them."""
+
+    all: Axis
+    zero_group: Axis
+    """The neighbours with which this rank shares one copy."""
+    zero_replicas: Axis
+    """Its counterparts in the other groups."""
+
+
 class Mesh:
     """This rank's view of the grid. With several ranks, torch.distributed must be initialised.
 
@@ -53,19 +63,16 @@ class Mesh:
         if self["cp"].size > 1:
             self.data = self._new_axis(data, [ranks]) if self["dp"].size > 1 else self["cp"]
 
-        self.ep, self.expert_replicas = Axis(), self.data
+        self.dense = self._new_holders(self.data, data, [ranks], layout["zero_group"])
+        _, self.zero_group, self.zero_replicas = self.dense
+
+        self.ep, self.experts = Axis(), self.dense
         """The neighbours along dp that share the experts, and those in `data` with this rank's."""
         if (ep := layout.get("ep", 1)) > 1:
             by_expert = np.reshape(ranks, (-1, ep, self["cp"].size)).swapaxes(0, 1).reshape(ep, -1)
-            self.ep = self._new_axis(data, by_expert.T.tolist())
-            self.expert_replicas = self._new_axis(data, by_expert.tolist())
-
-        size = layout["zero_group"] or len(ranks)
-        self.zero_group, self.zero_replicas = self.data, Axis()
-        """The neighbours with which this rank shares one copy, and its counterparts in others."""
-        if size < len(ranks):
-            self.zero_group = self._new_axis(data, [ranks[n : n + size] for n in ranks[::size]])
-            self.zero_replicas = self._new_axis(data, [ranks[n::size] for n in range(size)])
+            self.ep, lines = self._new_axis(data, by_expert.T.tolist()), by_expert.tolist()
+            group = layout.get("expert_zero_group")
+            self.experts = self._new_holders(self._new_axis(data, lines), data, lines, group)
 
         stages = layout["stages"]
         ties = {tuple(sorted(bucket["stages"])) for stage in stages for bucket in stage["buckets"]}
@@ -93,7 +100,7 @@ class Mesh:
 
     def lines(self) -> dict[Axis, str]:
         """Each line of several ranks that this one is in, named, in an order that all share."""
-        data = self.data, self.expert_replicas, self.zero_group, self.zero_replicas
+        data = *self.dense, *self.experts
         named = [(axis, "dp") for axis in data] + [(axis, "pp") for axis in self._ties.values()]
         named += [(self.ep, "ep"), *((axis, name) for name, axis in self._axes.items())]
         return {axis: name for axis, name in named if axis.size > 1}
@@ -175,6 +182,16 @@ class Mesh:
     def _stride(self, name: str) -> int:
         sizes = list(self._sizes.values())
         return math.prod(sizes[list(self._sizes).index(name) + 1 :])
+
+    def _new_holders(
+        self, whole: Axis, names: Sequence[str], lines: Sequence[Sequence[int]], size: int | None
+    ) -> Holders:
+        """Divide each line into ZeRO groups of `size`. `whole` is this rank's line."""
+        if size is None or size >= whole.size:
+            return Holders(whole, whole, Axis())
+        groups = [line[n : n + size] for line in lines for n in range(0, len(line), size)]
+        replicas = [line[n::size] for line in lines for n in range(size)]
+        return Holders(whole, self._new_axis(names, groups), self._new_axis(names, replicas))
 
     def _new_axis(self, names: Sequence[str], groups: Sequence[Sequence[int]]) -> Axis:
         """Group the ranks at these indices on each line; return this rank's group.

@@ -45,6 +45,8 @@ class NanDetector:
         for digit, radix in zip((turn, site, self._mesh.rank), self._radices, strict=True):
             place = place * radix + digit
         # Both extremes are NaN if any element is, and they need no temporary of x's size.
+        if not x.numel():  # as the rows of a rank whose experts got no tokens
+            return
         is_sound = ~x.amax().isnan() if masked else x.amax().isfinite() & x.amin().isfinite()
         self._first[int(is_late)].clamp_(max=torch.where(is_sound, _NONE, place))
 

@@ -30,7 +30,10 @@ class Tiling:
         rows = x.unflatten(self.dim, (self.repeats, -1))
         pieces = rows.split([units * width for width in self.widths], self.dim + 1)
         before = x.shape[: self.dim].numel() * self.repeats
-        return [piece.reshape(before, units, -1) for piece in pieces]
+        after = x.shape[self.dim + 1 :].numel()  # A rank's experts may have got no rows.
+        return [
+            p.reshape(before, units, w * after) for p, w in zip(pieces, self.widths, strict=True)
+        ]
 
     def shape(self, like: Tensor, units: int) -> tuple[int, ...]:
         length = self.repeats * units * sum(self.widths)
@@ -43,7 +46,7 @@ class Tiling:
     def join(self, segments: list[Tensor], like: Tensor) -> Tensor:
         rows = [segment.flatten(1) for segment in segments]
         joined = torch.cat(rows, 1) if len(rows) > 1 else rows[0]
-        return joined.reshape(*like.shape[: self.dim], -1, *like.shape[self.dim + 1 :])
+        return joined.reshape(self.shape(like, segments[0].shape[1]))
 
 
 def take_shard(x: Tensor, axis: Axis, tiling: Tiling) -> Tensor:

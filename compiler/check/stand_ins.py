@@ -60,9 +60,11 @@ class Network:
         return self._issue(kind, whole, group, async_op)
 
     def _all_to_all(
-        self, output: Tensor, input: Tensor, group: Ranks, async_op: bool = False
+        self, output: Tensor, input: Tensor, *sizes: list[int], group: Ranks, async_op: bool = False
     ) -> Any:
-        if len(input) % len(group) or (output.shape, output.dtype) != (input.shape, input.dtype):
+        received, sent = sizes or [[len(input) // len(group)] * len(group)] * 2
+        fits = (sum(received), sum(sent), len(sent)) == (len(output), len(input), len(group))
+        if not fits or (output.shape[1:], output.dtype) != (input.shape[1:], input.dtype):
             raise ValueError(f"the tensors of this all_to_all do not fit {len(group)} ranks")
         return self._issue("all_to_all", input, group, async_op)
 

@@ -93,8 +93,8 @@ class Traffic:
             ranks = tuple(map(self._first_rank, group.stages))
             is_pair = each.kind in ("send", "receive")
             return tuple(rank for rank in ranks if rank != self.rank) if is_pair else ranks
-        stride = group.stride * self._mesh.stride(group.axis)
-        return tuple(self.rank + place * stride for place in range(group.size))
+        places = range(0, group.size * group.stride, group.stride)
+        return tuple(self.rank + self._mesh.offset(group.axis, place) for place in places)
 
     def _first_rank(self, stage: int) -> int:
         return stage * self._mesh.stride("pp")

@@ -11,7 +11,6 @@ from shardwright.ir.diagnostics import Location, UserError
 DEFAULT_ONLY = (
     "model.freeze",
     "model.lora",
-    "parallel.ep",
 )
 
 WORKING_VALUES: dict[str, tuple[Any, ...]] = {

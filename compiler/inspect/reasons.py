@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from shardwright.ir import dispatch
 from shardwright.ir.graph import Block, Op, Origin, Phase, Region, Value
 from shardwright.ir.operators import COLLECTIVES, LEAVES, is_started
 from shardwright.ir.types import COPY, PARTIAL
@@ -33,7 +34,12 @@ def explain(block: Block) -> Iterator[Reason]:
     for phase, region in block.phases.items():
         for op in (op for op in region.ops if op.kind in _ACROSS_POSITIONS):
             yield Reason(phase, op, op.origin, _ACROSS_POSITIONS[op.kind])
-        for op in (op for op in region.ops if op.kind in COLLECTIVES):
+        for op in (op for op in region.ops if op.kind in dispatch.COMMUNICATING):
+            is_gradient = op.result in gradients
+            text = _OF_DISPATCH[op.kind][is_gradient]
+            is_repeated = phase != "forward" and not is_gradient
+            yield Reason(phase, op, op.origin, "recomputed: " * is_repeated + text)
+        for op in (op for op in region.ops if op.kind in COLLECTIVES - dispatch.ALL_TO_ALLS):
             if op.result in gradients:
                 yield Reason(phase, op, op.origin, _OF_GRADIENT[op.kind])
                 continue
@@ -54,6 +60,18 @@ _ACROSS_POSITIONS = {
     "ring_attention": "keys and values go round the ranks, and meet the queries of each",
     "ring_attention_backward": "keys and values go round again, and their gradients follow them",
 }
+_OF_DISPATCH = {
+    "exchange_counts": ("each rank learns how many rows the others have for its experts",),
+    "send_rows": (
+        "tokens go to the ranks of their experts, if routed evenly",
+        "the results' gradients go to the experts that made them",
+    ),
+    "return_rows": (
+        "the experts' results return to their tokens, if routed evenly",
+        "the tokens' gradients return from the experts",
+    ),
+}
+"""For an activation, and for a gradient."""
 _OF_GRADIENT = {
     "all_reduce": "every rank used the whole input, so each has a partial gradient of it",
     "reduce_scatter": "the input was gathered, so each rank has a partial gradient of it",

@@ -17,8 +17,10 @@ from shardwright.compiler.planner.orders import (
     enough_micro_batches,
     fullest_moments,
 )
+from shardwright.ir.dispatch import is_dealt_out
 from shardwright.ir.program import Bucket
 from shardwright.ir.strategy import DTYPES, Strategy
+from shardwright.passes.expert_parallel.buckets import for_experts
 from shardwright.passes.memory.resting import model_state
 from shardwright.passes.memory.usage import Usage
 from shardwright.passes.schedule.orders import SENDS_AHEAD
@@ -166,10 +168,12 @@ class Bounds:
 
         def of_stage(names: Sequence[str]) -> Usage:
             held = Counter[str]()
-            kinds = {n: (graph.parameters[n].type.dtype, graph.parameters[n].role) for n in names}
+            stored = map(graph.parameters.__getitem__, names)
+            kinds = {p.name: (is_dealt_out(p.type), p.type.dtype, p.role) for p in stored}
             for kind in set(kinds.values()):
                 alike = tuple(name for name in names if kinds[name] == kind)
-                held += model_state(graph, replace(model, parameters=alike), strategy.moments)
+                bucket = for_experts(model, graph.mesh) if kind[0] else model
+                held += model_state(graph, replace(bucket, parameters=alike), strategy.moments)
             return Usage(**held)
 
         key = "state", strategy.mesh, len(graph.calls), cut.placed, model

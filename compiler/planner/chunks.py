@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -13,8 +13,9 @@ from shardwright.compiler.config.schema import ClusterConfig
 from shardwright.compiler.planner.graphs import Graphs, Memo, apply, splitting_key
 from shardwright.compiler.planner.orders import chunks_of_stages, defers_weights
 from shardwright.compiler.prediction import hardware_of
+from shardwright.ir.dispatch import is_dealt_out
 from shardwright.ir.footprint import footprints
-from shardwright.ir.graph import Block, Graph, Phase, Region
+from shardwright.ir.graph import Block, Graph, Parameter, Phase, Region
 from shardwright.ir.strategy import Strategy
 from shardwright.passes.pipeline import Pipeline, first_call_of_modules
 from shardwright.passes.timing.hardware import Rates
@@ -42,7 +43,7 @@ class Cut:
     placed: tuple[tuple[range, ...], ...]
     """The calls of each stage."""
     trained: list[int]
-    """The elements of each chunk that no other chunk uses."""
+    """The elements of each chunk that no other chunk uses, without experts that ep deals out."""
 
 
 class Chunking:
@@ -61,6 +62,9 @@ class Chunking:
             starts = sorted(first[module] for module in cuts)
             spans = [range(*ends) for ends in pairwise([0, *starts, len(graph.calls)])]
             used = [{n for i in span for n in graph.calls[i].weights.values()} for span in spans]
+            if strategy.mesh.ep > 1:
+                dealt_out = self._graphs.trials(samples, strategy, ()).graph.parameters
+                graph = replace(graph, parameters=dealt_out)
             users = Counter(name for names in used for name in names)
             own = [[graph.parameters[n] for n in names if users[n] == 1] for names in used]
             stages = chunks_of_stages(*pipeline_key(strategy))
@@ -70,7 +74,7 @@ class Chunking:
                 stages,
                 [sorted(set().union(*(used[chunk] for chunk in mine))) for mine in stages],
                 tuple(tuple(spans[chunk] for chunk in mine) for mine in stages),
-                [sum(p.type.numel for p in each if p.role == "trainable") for each in own],
+                [sum(p.type.numel for p in each if _is_summed_by_all(p)) for each in own],
             )
 
         return self._once(("cut", splitting_key(samples, asked), pipeline_key(asked)), make)
@@ -114,6 +118,10 @@ class Chunking:
     def network(self, strategy: Strategy) -> Network:
         mesh = strategy.mesh
         return Network(self._rates, mesh, ranks_per_node(mesh, strategy.devices_per_node))
+
+
+def _is_summed_by_all(parameter: Parameter) -> bool:
+    return parameter.role == "trainable" and not is_dealt_out(parameter.type)
 
 
 def blocks_key(samples: int, strategy: Strategy) -> Hashable:

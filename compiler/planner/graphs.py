@@ -42,7 +42,7 @@ def apply(graph: Graph, passes: Iterable[Pass[Graph, Graph]]) -> Graph:
 
 def splitting_key(samples: int, strategy: Strategy) -> Hashable:
     """All that differs between the layouts' blocks before the backward."""
-    axes = tuple(each for each in strategy.mesh.axes if each[0] not in ("dp", "pp"))
+    axes = tuple(each for each in strategy.mesh.sizes if each[0] not in ("dp", "pp"))
     return samples, axes, strategy.sequence, strategy.cuts
 
 

@@ -11,7 +11,7 @@ RECOMPUTES = ("none", "selective", "full")
 _TIERS = ("none", "cpu", "nvme")
 
 KEYS = (
-    *(f"parallel.{name}" for name in (*AXES, "cp", "sequence", "schedule", "chunks")),
+    *(f"parallel.{name}" for name in (*AXES, "cp", "ep", "sequence", "schedule", "chunks")),
     "train.micro_batch",
     "parallel.zero",
     "parallel.zero_group",
@@ -65,7 +65,7 @@ class Layout:
     def settings(self) -> dict[str, Any]:
         shape, savings = self.shape, self.savings
         values = (
-            *map(shape.mesh.size, (*AXES, "cp")),
+            *map(shape.mesh.size, (*AXES, "cp", "ep")),
             *(shape.sequence, shape.schedule, shape.chunks, shape.micro_batch),
             *(savings.zero, savings.zero_group, savings.recompute),
             *vars(savings.offload).values(),

@@ -21,6 +21,7 @@ from shardwright.compiler.strategy.files import read_files
 from shardwright.compiler.strategy.resolve import merge_settings
 from shardwright.compiler.strategy.settings import matches
 from shardwright.compiler.strategy.zero import sort_shards
+from shardwright.compiler.trace.experts import expert_modules
 from shardwright.ir.strategy import ANY_CHUNKS, DEFAULT_CHUNKS, Mesh, Offload, Tier
 
 _SCHEDULES = ("1f1b", "zero_bubble", "interleaved", "zbv")
@@ -42,6 +43,7 @@ class Space:
         self._cuts = len(matches((cut for file in files for cut in file.cuts), tree))
         self._keeps_whole = settings["parallel.keep_whole"] is not None
         self._cps = self._choices("parallel.cp", [1] if self.fixes_mesh else self._contexts(module))
+        self._experts = math.gcd(*(len(each.down_proj) for each in expert_modules(module))) or 1
         self.savings = cache(self._savings)
 
     @property
@@ -142,7 +144,8 @@ class Space:
             dp, idle = divmod(ranks, tp * pp * cp)
             shards = dp * cp % (group or 1) == 0 and (dp * cp > 1 or not self._shards_parts)
             if not idle and dp in self._choices("parallel.dp", [dp] * shards):
-                yield Mesh.of(dp=dp, tp=tp, pp=pp, cp=cp)
+                eps = self._choices("parallel.ep", divisors(self._experts))
+                yield from (Mesh.of(dp=dp, tp=tp, pp=pp, cp=cp, ep=ep) for ep in eps if dp % ep == 0)
 
     def _pipelines(self, mesh: Mesh) -> list[tuple[str, int]]:
         """Each schedule, with its chunks."""

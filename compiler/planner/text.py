@@ -90,8 +90,8 @@ def _reason(plan: Plan) -> str:
 
 
 def _cells(row: Row, plan: Plan) -> dict[str, str]:
-    has_cp = any(each.settings["parallel.cp"] > 1 for each in plan.rows)
-    cells = {axis: str(row.settings[f"parallel.{axis}"]) for axis in (*AXES, *["cp"] * has_cp)}
+    used = [a for a in ("cp", "ep") if any(r.settings[f"parallel.{a}"] > 1 for r in plan.rows)]
+    cells = {axis: str(row.settings[f"parallel.{axis}"]) for axis in (*AXES, *used)}
     cells |= _layout_cells(row.settings) | {"peak": format_size(row.peak_bytes)}
     if plan.assumed:
         cells["nominal cost"] = f"{row.relative_time:.2f}x"

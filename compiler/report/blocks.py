@@ -107,7 +107,7 @@ class _Drawing:
         is_saved = not self.saved.isdisjoint(op.results)
         types = [format_type(result.type) for result in op.results]
         if op.kind in COLLECTIVES:
-            title = f"{op.kind.replace('_', '-')} over {op.args[1]}"
+            title = f"{op.kind.replace('_', '-')} over {op.kwargs.get('axis') or op.args[1]}"
             size = format_size(max(op.args[0].type.nbytes, op.result.type.nbytes))
             hidden = ["runs under the products that follow"] if is_started(op) else []
             about = "\n".join([title, self.reasons[op], *hidden, *source])

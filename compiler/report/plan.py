@@ -37,7 +37,7 @@ def describe_plan(
         "device": strategy.device,
         "micro_batches": program.micro_batches,
         "facts": _facts(model, program, manifest["parallel"], settings),
-        "mesh": {"axes": graph.mesh.axes, "ranks_per_node": node},
+        "mesh": {"axes": graph.mesh.axes, "ep": graph.mesh.ep, "ranks_per_node": node},
         "stages": [
             {"chunks": stage.chunks, "calls": abbreviate(described["calls"])}
             for stage, described in zip(program.stages, manifest["stages"], strict=True)

@@ -83,6 +83,7 @@ def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
         selective=recompute.selectively,
         auto_recompute=config.memory.recompute == "auto",
         loss_chunk=settings["memory.loss_chunk"],
+        expert_load=config.memory.expert_load,
         device=planned_device(config.cluster),
         moments=len(moment_kinds(asdict(config.optimizer))),
         background_saves=wants_background(asdict(config.checkpoint)),

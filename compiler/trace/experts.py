@@ -27,7 +27,7 @@ def experts(*operands: Any, **options: Any) -> Tensor:
     raise NotImplementedError("an `experts` node only stands for the module that it came from")
 
 
-def expert_modules(root: nn.Module) -> list[nn.Module]:
+def expert_modules(root: nn.Module) -> list[Any]:
     return [each for each in root.modules() if all(hasattr(each, name) for name in _INTERFACE)]
 
 

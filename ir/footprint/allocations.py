@@ -1,10 +1,11 @@
 """The storage behind every value of a block, and how many bytes are live as its code runs."""
 
+import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from shardwright.ir import operators
+from shardwright.ir import dispatch, operators
 from shardwright.ir.builder import substitute
 from shardwright.ir.chunks import Loop, loop_in
 from shardwright.ir.footprint.kernels import allocate
@@ -53,6 +54,7 @@ class Allocations:
         self._tensors: dict[Value, Tensor] = {}
         self.scratch: dict[Op, int] = {}
         in_place, overwrites = reduced_in_place(regions), overwritten(regions)
+        loads = dispatch.routed(op for region in regions for op in region.ops)
         for region in regions:
             self._tensors.update({value: fresh(value) for value in region.inputs})
             for op in region.ops:
@@ -63,6 +65,16 @@ class Allocations:
                 if op in overwrites:
                     results[-1] = self._tensors[op.args[overwrites[op]]]
                 self._tensors.update(zip(op.results, results, strict=True))
+                if loads:
+                    self._allow_uneven_routing(op, loads)
+
+    def _allow_uneven_routing(self, op: Op, loads: Mapping[Value, float]) -> None:
+        """Types have the rows of even routing. What is made for them grows by their load."""
+        if load := max((loads.get(x, 0) for x in (*op.operands, *op.results)), default=0):
+            self.scratch[op] = math.ceil(load * self.scratch[op])
+            made = set(self.storages(value for value in op.results if value in loads))
+            for storage in made.difference(self.storages(op.operands)):
+                storage.nbytes = math.ceil(load * storage.nbytes)
 
     def storage(self, value: Value) -> Storage | None:
         return self._tensors[value].storage

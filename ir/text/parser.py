@@ -117,14 +117,13 @@ def _graph(tree: Node) -> Graph:
         declare(blocks, name, _block(read_name(name), phases))
     constants, mesh = _single(tree, "constants"), _single(tree, "mesh")
     axes = [axis.children for axis in _all(mesh, "axis")] if mesh else []
-    sizes = {read_name(name): int(size) for name, size in axes}
-    ep = sizes.pop("ep", 1)
+    sizes = [(read_name(name), int(size)) for name, size in axes]
     return Graph(
         parameters,
         blocks,
         tuple(map(_call, _all(tree, "call"))),
         _region(constants.children[-1], ChainMap()) if constants else Region(),
-        Mesh(tuple(sizes.items()), ep),
+        Mesh(tuple(each for each in sizes if each[0] != "ep"), dict(sizes).get("ep", 1)),
     )
 
 

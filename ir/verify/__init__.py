@@ -2,6 +2,7 @@
 
 from shardwright.ir.graph import Graph
 from shardwright.ir.program import Program
+from shardwright.ir.verify.dispatch import verify_dispatch
 from shardwright.ir.verify.graph import verify_graph
 from shardwright.ir.verify.program import verify_program
 
@@ -13,6 +14,7 @@ def verify(ir: Graph | Program, *, verified: Graph | Program | None = None) -> N
     """
     if verified is None or _graph(ir) is not _graph(verified):
         verify_graph(_graph(ir))
+        verify_dispatch(_graph(ir))
     if isinstance(ir, Program):
         verify_program(ir)
 

@@ -43,7 +43,7 @@ def _problem(
         return None if op.result.type == buffer.type else f"must give {buffer.type}"
     if not pending.isdisjoint(op.operands):
         return "reads a collective's buffer instead of the result of its wait"
-    if in_flight and op.kind in operators.COLLECTIVES:
+    if in_flight and op.kind in operators.COMMUNICATING:
         return "another collective is still in flight"
     if in_flight and op.kind in operators.OVERWRITES:
         written = op.args[operators.OVERWRITES[op.kind]]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from shardwright.ir.diagnostics import VerificationError
+from shardwright.ir.dispatch import is_dealt_out
 from shardwright.ir.graph import Call, Graph, Op, Phase, Region
 from shardwright.ir.joined import keys_of, label
 from shardwright.ir.program import (
@@ -41,7 +42,7 @@ def _check_contents(graph: Graph, stage: FlatStage) -> None:
     calls = {graph.calls[index].name for index in stage.calls}
     for bucket in stage.stage.buckets:
         place = f"stage {stage.index}, bucket `{bucket.name}`"
-        dp = graph.mesh.data_ranks
+        dp = bucket.holders(graph.mesh)
         if bucket.zero not in range(4) or (bucket.zero and dp == 1):
             raise VerificationError(f"{place}: there is no ZeRO {bucket.zero} with dp={dp}")
         group = bucket.group
@@ -54,6 +55,8 @@ def _check_contents(graph: Graph, stage: FlatStage) -> None:
         for name in bucket.parameters:
             if name not in graph.parameters:
                 raise VerificationError(f"{place}: `{name}` is not a parameter")
+            if is_dealt_out(graph.parameters[name].type) != bucket.experts:
+                raise VerificationError(f"{place}: `{name}` would be summed over the wrong ranks")
             if name in held and graph.parameters[name].role != "buffer":
                 raise VerificationError(f"{place}: the stage already holds `{name}`")
             held.add(name)

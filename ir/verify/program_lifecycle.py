@@ -59,7 +59,7 @@ class BucketState:
     def __init__(self, graph: Graph, bucket: Bucket, *, idle: bool) -> None:
         self.bucket = bucket
         self.idle = idle
-        self.data_parallel = graph.mesh.data_ranks > 1
+        self.data_parallel = bucket.holders(graph.mesh) > 1
         self.weights, weight_moves = _weight_moves(bucket)
         self.gradients, gradient_moves = _gradient_moves(bucket, self.data_parallel)
         self.at_rest = self.weights, self.gradients

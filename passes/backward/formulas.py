@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shardwright.ir import context
+from shardwright.ir import context, dispatch
 from shardwright.ir.builder import Builder
 from shardwright.ir.graph import DEVICE, Op, Value
 from shardwright.passes.canonicalize.spellings import permutation, permute, reshape
@@ -181,6 +181,11 @@ def _combine_rows(b: Builder, op: Op, dy: Value) -> Gradients:
 @formula("balanced")
 def _balanced(b: Builder, op: Op, dy: Value) -> Gradients:
     return [dy, b("balance_gradient", *op.args[1:], b("loss_scale"), **op.kwargs)]
+
+
+@formula(*dispatch.INVERSES)
+def _moved_rows(b: Builder, op: Op, dy: Value) -> Gradients:
+    return [b(dispatch.INVERSES[op.kind], dy, op.args[1], **op.kwargs)]
 
 
 @formula("unflatten")

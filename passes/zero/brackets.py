@@ -54,10 +54,12 @@ def _brackets(bucket: Bucket, dp: int) -> Iterator[Bracket]:
 
 
 def insert_brackets(graph: Graph, stage: Stage, shared: Sequence[Bucket]) -> Stage:
-    dp = graph.mesh.data_ranks
     owned = [b for b in stage.buckets if b not in shared and applies(graph, "start_load", b)]
+    kinds = {(bucket.zero, bucket.experts): bucket for bucket in owned}.values()
     stages_with: dict[Bracket, set[int]] = defaultdict(set)
     for bucket in owned:
+        # A stage's buckets share their instructions. One that no other rank holds skips the sum.
+        dp = max(other.holders(graph.mesh) for other in kinds if other.zero == bucket.zero)
         for bracket in _brackets(bucket, dp):
             if applies(graph, bracket.action, bucket):
                 stages_with[bracket].add(bucket.zero)
@@ -69,7 +71,7 @@ def insert_brackets(graph: Graph, stage: Stage, shared: Sequence[Bucket]) -> Sta
         routines = tuple(_bracket_calls(graph, routine, bracket, zero) for routine in routines)
     stage = replace(stage, routines=routines)
     for bucket in shared:
-        for bracket in _brackets(bucket, dp):
+        for bracket in _brackets(bucket, bucket.holders(graph.mesh)):
             stage = _bracket_shared(graph, stage, bracket, bucket)
     return stage
 

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import torch
 
 from shardwright.ir import paths
+from shardwright.ir.dispatch import is_dealt_out
 from shardwright.ir.graph import CONSTANTS, Call, Graph
 from shardwright.ir.program import Bucket, Stage, has_gradients
 from shardwright.passes.dataflow import shared_parameters
+from shardwright.passes.expert_parallel.buckets import for_experts
 from shardwright.passes.variants import unique_name
 
 _WHOLE = 1
@@ -23,11 +25,13 @@ class _Kind(NamedTuple):
     zero: int = 0
     dtype: torch.dtype = torch.float32
     frozen: bool = False
+    experts: bool = False
 
     @property
     def words(self) -> tuple[str, ...]:
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"zero{self.zero}", dtype, "frozen" if self.frozen else "trained"
+        role, held = "frozen" if self.frozen else "trained", "experts" if self.experts else "dense"
+        return f"zero{self.zero}", dtype, role, held
 
 
 @dataclass(frozen=True)
@@ -106,12 +110,16 @@ class Packing:
         return buckets
 
     def _bucket(self, name: str, parameters: Sequence[str], kind: _Kind) -> Bucket:
-        model = replace(self.model, optimizer="none", reduce="fp32") if kind.frozen else self.model
+        model = self._model(experts=kind.experts)
+        model = replace(model, optimizer="none", reduce="fp32") if kind.frozen else model
         group = model.group if kind.zero else None
         return replace(model, name=name, parameters=tuple(parameters), zero=kind.zero, group=group)
 
+    def _model(self, *, experts: bool) -> Bucket:
+        return for_experts(self.model, self.graph.mesh) if experts else self.model
+
     def _groups(self, names: Sequence[str]) -> dict[_Kind, list[str]]:
-        """Parameters by kind: the highest stage first, then the narrowest dtype, then the trained.
+        """Parameters by kind: the highest stage first, then the dense, the narrow and the trained.
 
         A vector beside a matrix travels in its message at no cost. Vectors alone would need
         messages of their own for every micro-batch, so they stay whole unless they are named.
@@ -137,15 +145,17 @@ class Packing:
             if kind.frozen and not replace(self.model, zero=zero).transient_weights:
                 zero = 0  # Weights that stay whole and never change need no gather.
             groups[kind._replace(zero=zero)].append(name)
-        order = sorted(groups, key=lambda kind: (-kind.zero, kind.dtype.itemsize, kind.frozen))
+        order = sorted(groups, key=lambda k: (-k.zero, k.experts, k.dtype.itemsize, k.frozen))
         return {kind: groups[kind] for kind in order}
 
     def _kind(self, name: str) -> _Kind:
         parameter = self.graph.parameters[name]
-        return _Kind(self._stage(name), parameter.type.dtype, parameter.role == "frozen")
+        experts = is_dealt_out(parameter.type)
+        zero = self._stage(name, self._model(experts=experts))
+        return _Kind(zero, parameter.type.dtype, parameter.role == "frozen", experts)
 
-    def _stage(self, parameter: str) -> int:
-        if (self.model.group or self.graph.mesh.data_ranks) == 1:
+    def _stage(self, parameter: str, model: Bucket) -> int:
+        if (model.group or model.holders(self.graph.mesh)) == 1:
             return 0
         stated = stated_module(parameter, self.stages)
         return self.model.zero if stated is None else self.stages[stated]

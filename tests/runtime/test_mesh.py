@@ -30,7 +30,7 @@ def test_each_line_has_the_size_and_the_stride_that_the_compiler_assumes(rank_23
 
 def test_experts_lie_within_dp_and_zero_within_dp_and_cp(rank_23):
     assert rank_23["ep"].group == (19, 23)
-    assert rank_23.expert_replicas.group == (21, 23, 29, 31)
+    assert rank_23.experts.all.group == (21, 23, 29, 31)
     assert rank_23.zero_group.group == (17, 19, 21, 23)
     assert rank_23.zero_replicas.group == (23, 31)
 

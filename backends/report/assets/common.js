@@ -9,8 +9,13 @@ const COLOURS = {
 const AXIS_COLOURS = [COLOURS.violet, COLOURS.teal, COLOURS.blue, COLOURS.amber, COLOURS.red, COLOURS.navy];
 const AXIS_NAMES = { pp: "pipeline", dp: "data", tp: "tensor", cp: "context", ep: "expert" };
 
+/* Each axis as [name, size, stride]. ep adds no ranks: it is the fastest part of dp. */
+const AXES = plan.mesh.axes.map(([name, size], index, axes) =>
+  [name, size, axes.slice(index + 1).reduce((product, [, each]) => product * each, 1)]);
+if (plan.mesh.ep > 1) AXES.push(["ep", plan.mesh.ep, AXES.find(([name]) => name === "dp")[2]]);
+
 function axisColour(axis) {
-  return AXIS_COLOURS[plan.mesh.axes.findIndex(([name]) => name === axis)] ?? COLOURS.grey;
+  return AXIS_COLOURS[AXES.findIndex(([name]) => name === axis)] ?? COLOURS.grey;
 }
 
 function filled(element, attributes, children) {

@@ -1,8 +1,7 @@
 /* The ranks on the cluster's nodes. */
 
 function coordinates(rank) {
-  let stride = plan.world_size;
-  return plan.mesh.axes.map(([, size]) => Math.floor(rank / (stride /= size)) % size);
+  return AXES.map(([, size, stride]) => Math.floor(rank / stride) % size);
 }
 
 /* Where a stage has whole nodes they form a column; otherwise nodes flow like text. */
@@ -40,7 +39,7 @@ function shade(index, count) {
 function drawMesh(width, axis) {
   const layout = meshLayout(width);
   const { cell, place } = layout;
-  const axes = plan.mesh.axes;
+  const axes = AXES;
   const ranks = range(plan.world_size);
   const round = cell * 0.14;
   const side = cell * 0.88 - 2 * round;
@@ -67,9 +66,7 @@ function drawMesh(width, axis) {
     highlight.replaceChildren();
     if (rank === undefined) return null;
     const own = coordinates(rank);
-    let stride = plan.world_size;
-    axes.forEach(([name, size], index) => {
-      stride /= size;
+    axes.forEach(([name, size, stride], index) => {
       highlight.append(squares(range(size).map((at) => rank + (at - own[index]) * stride), axisColour(name)));
     });
     highlight.append(squares([rank], COLOURS.ink));
@@ -83,7 +80,7 @@ function drawMesh(width, axis) {
 }
 
 function meshSection() {
-  const { axes, ranks_per_node: perNode } = plan.mesh;
+  const [axes, perNode] = [AXES, plan.mesh.ranks_per_node];
   const used = range(axes.length).filter((index) => axes[index][1] > 1);
   let axis = used[0] ?? 0;
   const view = panel((width) => {
@@ -92,16 +89,15 @@ function meshSection() {
     const key = size > 1 && legend(shown.map((index) => [`${name} ${index}`, shade(index, size)]));
     return [html("div", { class: "scroll" }, drawMesh(width, axis)), key];
   });
-  const describe = ([name, size], index) => {
-    const span = axes.slice(index).reduce((product, [, each]) => product * each, 1);
-    const where = perNode % span === 0 ? "within a node" : "across nodes";
+  const describe = ([name, size, stride]) => {
+    const where = perNode % (size * stride) === 0 ? "within a node" : "across nodes";
     return html("span", {}, " ", swatch(axisColour(name)), `${AXIS_NAMES[name] ?? name} (${size} ranks ${where})`);
   };
   return section({
     id: "mesh", title: "The mesh on the cluster", basis: "predicted",
     caption: [
       `${counted(plan.world_size / perNode, "node")} of ${counted(perNode, DEVICE)}.`,
-      used.length > 0 && [" Point at a rank to see its groups:", used.map((index) => describe(axes[index], index))],
+      used.length > 0 && [" Point at a rank to see its groups:", used.map((index) => describe(axes[index]))],
     ],
     controls: choice("Colour", used.map((index) => `colour by ${axes[index][0]}`), 0, (index) => { axis = used[index]; view.redraw(); }),
   }, view);

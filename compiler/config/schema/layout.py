@@ -1,13 +1,14 @@
 """How the work is laid out over devices and memory."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from shardwright.compiler.config.schema.values import (
     Count,
     Natural,
     OffloadTarget,
     OutputPath,
+    Range,
     Size,
 )
 
@@ -68,6 +69,8 @@ class MemoryConfig:
     """The most memory that one device may use, such as 70GiB."""
     host_budget: Size | None = None
     """The same for each node."""
+    expert_load: Annotated[float, Range(at_least=1)] | None = None
+    """The even shares of rows that the plan allows a rank's experts. None is the worst routing."""
     offload: OffloadConfig = field(default_factory=OffloadConfig)
 
 
