@@ -6,9 +6,10 @@ from itertools import accumulate, pairwise
 
 from shardwright.ir import paths
 from shardwright.ir.diagnostics import UserError
-from shardwright.ir.graph import Graph
+from shardwright.ir.graph import Graph, Region
 from shardwright.passes.costs import work
 from shardwright.passes.pipeline import cut_points
+from shardwright.passes.training_work import training_work
 
 _WORTH_AN_EMPTY_STAGE = 0.9
 """A chunk goes without layers only for this much of a gain: its device's memory would be idle."""
@@ -24,8 +25,8 @@ def balanced_cuts(graph: Graph, chunks: int) -> tuple[str, ...]:
             note=f"it has {len(points) + 1} parts: those of its layers, and what lies around them",
             help="use fewer stages or chunks, or name smaller modules with `cut before`",
         )
-    block_work = {name: work(block.forward) for name, block in graph.blocks.items()}
-    before = [0, *accumulate(block_work[call.block] + 1 for call in graph.calls)]
+    costs = training_work(graph, lambda op: work(Region(ops=(op,))))
+    before = [0, *accumulate(cost + 3 for cost in costs)]  # No call is free.
     ends = 0, len(graph.calls)
 
     def slowest(cuts: Sequence[int]) -> int:

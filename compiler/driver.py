@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from shardwright.compiler.garbage import collecting_rarely
 from shardwright.compiler.imports import load_imports
 from shardwright.compiler.lowering import Lowered, lower
 from shardwright.compiler.manifest import describe_program
-from shardwright.compiler.models import Model, load_model
+from shardwright.compiler.models import Model
 from shardwright.compiler.output import check_output, write_output
 from shardwright.compiler.plan_text import timelines
 from shardwright.compiler.planner import Plan, plan_model
@@ -31,6 +31,8 @@ from shardwright.compiler.strategy import effective_config, record_strategy, res
 from shardwright.compiler.strategy.watch import check_watch
 from shardwright.compiler.task import load_task
 from shardwright.compiler.tracing import trace_task
+from shardwright.compiler.tuning import Tuning, load_tuned
+from shardwright.compiler.tuning.statements import format_tuning
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.strategy import Strategy
 from shardwright.ir.text import format_ir
@@ -46,6 +48,7 @@ class CompiledProgram:
     manifest: dict[str, Any]
     plan: Plan | None = None
     """What the planner found, under `parallel.auto`."""
+    tuning: Tuning = field(default_factory=Tuning)
 
 
 @collecting_rarely()
@@ -54,7 +57,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
     with loaded.locating(), tempfile.TemporaryDirectory(prefix="shardwright-") as scratch:
         check_output(out, force)
         imports = load_imports(config.model.imports)
-        model = load_model(config.model, loaded.folder, config.data.tokenizer)
+        model, tuning = load_tuned(loaded)
         task = load_task(config, loaded.folder)
         plan = None
         if config.parallel.auto:
@@ -84,6 +87,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
             for index, stage in enumerate(layout["stages"]):
                 stage["slots"] = describe_slots(lowered.program, index)
         settings = _settings(loaded, lowered.strategy, data)
+        settings["model"] |= asdict(tuning)
         _check_optimizer_groups(settings, layout)
         if strategy.watch:
             check_watch(config.debug.watch, model.module, layout["watch"]["modules"])
@@ -103,10 +107,16 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
             "settings.json": _json(settings),
             "manifest.json": _json(manifest),
             REPORT: render_page(shown),
-            **record_strategy(loaded, model.module, asked=strategy, settled=lowered.strategy),
+            **record_strategy(
+                loaded,
+                model.module,
+                asked=strategy,
+                settled=lowered.strategy,
+                tuning=format_tuning(tuning, model.module),
+            ),
         }
         write_output(out, files, force=force)
-    return CompiledProgram(out, config, model, data, lowered, manifest, plan)
+    return CompiledProgram(out, config, model, data, lowered, manifest, plan, tuning)
 
 
 def _settings(loaded: LoadedConfig, strategy: Strategy, data: PreparedData) -> dict[str, Any]:

@@ -4,10 +4,10 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError
@@ -20,6 +20,14 @@ from shardwright.backends.runtime.checkpoint.folders import (
     run_folder,
 )
 from shardwright.backends.runtime.errors import UsageError
+from shardwright.compiler.export_adapters import (
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    AdaptedWeights,
+    peft_config,
+    peft_tensors,
+    require_adapters,
+)
 from shardwright.compiler.models.load import EXPORT_FOLDER, EXPORT_LIST, EXPORT_VERSION
 from shardwright.ir.diagnostics import UserError
 
@@ -30,11 +38,18 @@ SHARD_BYTES = 4 * 2**30
 _RECORD = ".shardwright-export.json"
 
 
-def export(run: str | Path, dest: str | Path, step: int | None = None, dtype: str = "fp32") -> None:
+def export(
+    run: str | Path,
+    dest: str | Path,
+    step: int | None = None,
+    dtype: str = "fp32",
+    *,
+    only: Literal["adapter", "base"] | None = None,
+) -> None:
     """Writes the weights of `step`, or of the newest checkpoint, into the folder `dest`.
 
     `run` is a run's folder, one of its checkpoints, or a program's folder with the run in its
-    default place.
+    default place. Adapters are merged into the weights, unless `only` one of the two is wanted.
     """
     if dtype not in DTYPES:
         raise UserError(f"cannot export as `{dtype}`", help=f"choose from {', '.join(DTYPES)}")
@@ -44,19 +59,28 @@ def export(run: str | Path, dest: str | Path, step: int | None = None, dtype: st
         run, step = run.parent.parent, steps[run]
     try:
         reader = open_checkpoint(run, step)
-        companions = _read_companions(run / EXPORT_FOLDER, DTYPES[dtype])
+        if only:
+            require_adapters(reader, f"--{only}")
+        weights = AdaptedWeights(reader, merging=only is None)
+        companions = _read_companions(run / EXPORT_FOLDER, DTYPES[dtype], weights.unties)
+        if only == "adapter":
+            companions.pop("config.json", None)  # With one, the folder would pass for a model.
+            companions[PEFT_CONFIG] = _json(peft_config(reader))
         with _staged(dest) as folder:
             for name, content in companions.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
-            _write_weights(reader, folder, DTYPES[dtype])
+            if only == "adapter":
+                _write_file(peft_tensors(reader).items(), folder / PEFT_WEIGHTS, DTYPES[dtype])
+            else:
+                _write_weights(reader, weights, folder, DTYPES[dtype])
     except UsageError as error:
         raise UserError(error.message, key=error.at, note=error.note, help=error.help) from error
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot export to {dest}", note=str(error)) from error
 
 
-def _read_companions(folder: Path, dtype: torch.dtype) -> dict[str, bytes]:
+def _read_companions(folder: Path, dtype: torch.dtype, unties: bool) -> dict[str, bytes]:
     """The config, tokenizer and so on, which a run keeps a copy of."""
     try:
         listing = json.loads((folder / EXPORT_LIST).read_bytes())
@@ -64,7 +88,10 @@ def _read_companions(folder: Path, dtype: torch.dtype) -> dict[str, bytes]:
             raise UserError(f"a newer Shardwright wrote {folder}", help="upgrade Shardwright")
         files = {name: (folder / name).read_bytes() for name in listing["files"]}
         if "config.json" in files:
-            files["config.json"] = _json(_with_dtype(json.loads(files["config.json"]), dtype))
+            config = _with_dtype(json.loads(files["config.json"]), dtype)
+            files["config.json"] = _json(
+                config | ({"tie_word_embeddings": False} if unties else {})
+            )
     except (OSError, ValueError, KeyError) as error:
         raise UserError(
             f"the description of the model in {folder} is missing or damaged",
@@ -84,10 +111,13 @@ def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     return config | nested | {"dtype": str(dtype).removeprefix("torch.")}
 
 
-def _write_weights(reader: CheckpointReader, folder: Path, dtype: torch.dtype) -> None:
+def _write_weights(
+    reader: CheckpointReader, weights: AdaptedWeights, folder: Path, dtype: torch.dtype
+) -> None:
+    tensors = {name: reader.weights[source] for name, source in weights.sources.items()}
     sizes = {
         name: stored.size.numel() * _exported_dtype(stored.properties.dtype, dtype).itemsize
-        for name, stored in reader.weights.items()
+        for name, stored in tensors.items()
     }
     shards = _divide(sizes)
     files = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
@@ -98,13 +128,16 @@ def _write_weights(reader: CheckpointReader, folder: Path, dtype: torch.dtype) -
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
         (folder / "model.safetensors.index.json").write_bytes(_json(index))
     for file, names in zip(files, shards, strict=True):
-        save_file(
-            {name: _convert(name, reader.read(name), dtype) for name in names},
-            folder / file,
-            metadata={"format": "pt"},
-        )
-        # safetensors makes a file that only its owner can read.
-        (folder / file).chmod(folder.stat().st_mode & 0o666)
+        _write_file(((name, weights.read(name)) for name in names), folder / file, dtype)
+
+
+def _write_file(
+    tensors: Iterable[tuple[str, torch.Tensor]], file: Path, dtype: torch.dtype
+) -> None:
+    converted = {name: _convert(name, tensor, dtype) for name, tensor in tensors}
+    save_file(converted, file, metadata={"format": "pt"})
+    # safetensors makes a file that only its owner can read.
+    file.chmod(file.parent.stat().st_mode & 0o666)
 
 
 def _divide(sizes: dict[str, int]) -> list[list[str]]:

@@ -1,6 +1,7 @@
 """manifest.json: the plan, for people and scripts."""
 
 import math
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -19,6 +20,7 @@ from shardwright.ir.syncs import sync_reasons
 from shardwright.passes.costs import matmul_flops
 from shardwright.passes.memory import StagePlan
 from shardwright.passes.timing import Prediction
+from shardwright.passes.training_work import training_work
 
 VERSION = 1
 
@@ -28,12 +30,15 @@ def describe_program(
 ) -> dict[str, Any]:
     prediction = prediction or predict_step(lowered.program, lowered.strategy, config.cluster)
     program, capacity = lowered.program, device_memory(config.cluster)
-    parameters = (p for p in program.graph.parameters.values() if p.role != "buffer")
+    elements = Counter[str]()
+    for parameter in program.graph.parameters.values():
+        elements[parameter.role] += math.prod(parameter.type.global_shape)
     flops = _model_flops(lowered, config)
     return {
         "version": VERSION,
         "world_size": program.graph.mesh.world_size,
-        "parameters": sum(math.prod(parameter.type.global_shape) for parameter in parameters),
+        "parameters": elements["trainable"] + elements["frozen"],
+        "trained_parameters": elements["trainable"],
         "parallel": asdict(config.parallel) | parallel_settings(lowered.strategy),
         "micro_batches": program.micro_batches,
         "model_flops": flops,
@@ -47,10 +52,9 @@ def describe_program(
 
 
 def _model_flops(lowered: Lowered, config: Config) -> int:
-    """A step's matmuls in the plain model, the backward counting as two forwards."""
-    graph, program = lowered.history["canonicalize"], lowered.program
-    forward = sum(matmul_flops(op) for c in graph.calls for op in graph.block_of(c).forward.ops)
-    return 3 * forward * program.micro_batches * dict(program.graph.mesh.axes)["dp"]
+    """A step's matmuls in the plain model."""
+    flops, program = training_work(lowered.history["canonicalize"], matmul_flops), lowered.program
+    return sum(flops) * program.micro_batches * dict(program.graph.mesh.axes)["dp"]
 
 
 def demand(lowered: Lowered, config: Config) -> int:

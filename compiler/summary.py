@@ -28,6 +28,7 @@ from shardwright.compiler.plan_text import describe_usage
 from shardwright.compiler.planner.text import describe_choice
 from shardwright.compiler.step_text import describe_samples
 from shardwright.compiler.strategy.mesh import describe_mesh
+from shardwright.compiler.tuning.statements import format_tuning
 from shardwright.ir import operators
 from shardwright.ir.dispatch import planned_load
 from shardwright.ir.extents import offloaded
@@ -70,6 +71,7 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     mesh, tree = strategy.mesh, ModuleTree(compiled.model.module)
     start = "pretrained" if compiled.model.pretrained else "fresh weights"
     yield "model", f"{compiled.model.name}: {counted(manifest['parameters'], 'parameter')}, {start}"
+    yield from _tuning_rows(compiled)
     if compiled.plan:
         yield from describe_choice(compiled.plan)
     zero = f", ZeRO-{strategy.zero}" if mesh.data_ranks > 1 else ""
@@ -108,6 +110,14 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     if form := compiled.data.entry.get("sample"):
         yield "  a sample", describe_form(form)
     yield "cluster", f"{Job.of(compiled.model.name, strategy)}: {BATCH_SCRIPT} or {TRAIN_JOB}"
+
+
+def _tuning_rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
+    trained, total = (compiled.manifest[key] for key in ("trained_parameters", "parameters"))
+    if trained < total:
+        yield "trained", f"{counted(trained, 'parameter')} ({trained / total:.2%})"
+    for statement in format_tuning(compiled.tuning, compiled.model.module):
+        yield "", statement
 
 
 def _memory_rows(compiled: CompiledProgram, tree: ModuleTree) -> Iterator[tuple[str, str]]:

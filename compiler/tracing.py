@@ -9,6 +9,7 @@ from shardwright.compiler.task import Objective, Task, causal_lm
 from shardwright.compiler.trace.capture import capture
 from shardwright.compiler.trace.lower import lower
 from shardwright.compiler.trace.watch import marking_outputs
+from shardwright.compiler.tuning.adapters import check_adapters
 from shardwright.ir.graph import Graph
 from shardwright.ir.strategy import DTYPES, Strategy
 
@@ -40,4 +41,5 @@ def _trace(model: Model, task: Task, imports: Imports, strategy: Strategy, sampl
         if strategy.evaluates:
             check_eval_mode(model.module, traced, run)
     check_operators(traced.block_of(traced.calls[0]).ops(), imports)
+    check_adapters(traced, model)
     return traced

@@ -6,7 +6,7 @@ A tensor's `init` in layout.json has one of these:
     {"stored": KEY}               computed by the compiler, and kept in initial.safetensors
     {"file": PATH, "key": KEY}    read from the user's files; for a stack's key see stacks.py
 
-`model.weights` in the settings takes the place of all three.
+`model.weights` in the settings takes the place of all three, except for adapters.
 """
 
 from collections.abc import Iterable
@@ -58,7 +58,7 @@ class InitialWeights:
     def _find_in_files(self, name: str, entry: dict[str, Any]) -> tuple[WeightFiles, str] | None:
         init = entry["init"]
         path = self._weights_path or (init.get("file") and find_moved(init["file"]))
-        if path and entry["persistent"]:
+        if path and entry["persistent"] and "adapts" not in entry:
             files = self._open(Path(path))
             for key in (init.get("key"), name, *entry["aliases"]):
                 if key and (stored := files.find(key)):

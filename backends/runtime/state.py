@@ -2,10 +2,11 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from .adapters import adapters_in
 from .checkpoint import CheckpointReader
 from .data import Loader
 from .errors import UsageError
@@ -58,7 +59,11 @@ class State:
             "loss_scale": scale and scale.record(),
             "tokens": self.tokens,
             "data": {"position": self.loader.position, "corpus": self.loader.corpus.fingerprint()},
-            "weights": {n: {"aliases": e["aliases"]} for n, e in entries.items() if is_saved(e)},
+            "weights": {
+                name: {key: entry[key] for key in ("aliases", "adapts") if key in entry}
+                for name, entry in entries.items()
+                if is_saved(entry)
+            },
             "settings": flatten(self.settings),
             "extra": copy.deepcopy(self.extra),
         }
@@ -120,22 +125,32 @@ class State:
         return notes
 
     def take_weights(self, checkpoint: CheckpointReader) -> None:
-        """Start from a checkpoint's weights, and nothing else of it."""
-        self._check_model(checkpoint)
+        """Start from a checkpoint's weights, and nothing else of it. It may lack adapters."""
+        adapters = adapters_in(self.model.entries)
+        self._check_model(checkpoint, optional=adapters)
+        if adapters:
+            self.extra["has_other_base"] = True
         checkpoint.read_into(piece for piece in self.pieces() if piece.name in checkpoint.weights)
 
-    def _check_model(self, checkpoint: CheckpointReader) -> None:
+    def _check_model(self, checkpoint: CheckpointReader, optional: Container[str] = ()) -> None:
         ours = {n: list(e["shape"]) for n, e in self.model.entries.items() if is_saved(e)}
         theirs = {name: list(stored.size) for name, stored in checkpoint.weights.items()}
         for name in ours | theirs:
-            if ours.get(name) != theirs.get(name):
+            if ours.get(name) != theirs.get(name) and (name in theirs or name not in optional):
                 raise UsageError(
                     f"checkpoint {checkpoint.path.name} belongs to another model",
                     at=str(checkpoint.path),
                     note=f"`{name}` is {theirs.get(name, 'missing')} there "
                     f"and {ours.get(name, 'missing')} here",
-                    help="name a checkpoint of this model, or start afresh with another --run-dir",
+                    help=self._way_out(checkpoint, name),
                 )
+
+    def _way_out(self, checkpoint: CheckpointReader, differing: str) -> str:
+        if differing in adapters_in(checkpoint.record["weights"]):
+            return "keep its `model.lora`, or merge it with `shardwright export` for model.weights"
+        if differing in adapters_in(self.model.entries):
+            return "to add adapters to it, name it in checkpoint.init_from, with another --run-dir"
+        return "name a checkpoint of this model, or start afresh with another --run-dir"
 
 
 def _moment_name(kind: str, parameter: str) -> str:

@@ -21,6 +21,7 @@ from shardwright.compiler.check.taps import Taps
 from shardwright.compiler.models import load_model
 from shardwright.compiler.models.tensors import list_tensors
 from shardwright.compiler.task import Fields, task_of
+from shardwright.compiler.tuning import Tuning, tune
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.operators import IGNORED_TARGET
 from shardwright.ir.torch_internals import TorchDispatchMode
@@ -42,7 +43,8 @@ HALF_MARGIN, HALF_DRAWS = 3, 16
 class Plain:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._model = load_model(plan.model, plan.model_folder)
+        base = load_model(plan.model, plan.model_folder)
+        self._model = tune(base, Tuning.of(plan.settings["model"]))
         self._task = task_of(plan.settings)
         self._balance = Balance(
             self._model.module,

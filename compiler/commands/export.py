@@ -14,10 +14,16 @@ def main(prog: str, argv: list[str]) -> int:
     parser.add_argument(
         "--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: fp32"
     )
+    parts = parser.add_mutually_exclusive_group()
+    for only, help in (
+        ("adapter", "write a LoRA run's adapters alone, for peft, instead of merging them"),
+        ("base", "write the weights that those adapters belong to"),
+    ):
+        parts.add_argument(f"--{only}", dest="only", action="store_const", const=only, help=help)
     arguments = parser.parse_args(argv)
 
     from shardwright.compiler.export import export
 
-    export(arguments.run, arguments.dest, step=arguments.step, dtype=arguments.dtype)
+    export(arguments.run, arguments.dest, arguments.step, arguments.dtype, only=arguments.only)
     print(f"Wrote {arguments.dest}")
     return 0

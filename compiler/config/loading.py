@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from shardwright.compiler.config.implied import (
     without_overruled_blanks,
 )
 from shardwright.compiler.config.interpolation import escape, interpolate
-from shardwright.compiler.config.keys import KEY_TYPES, either, holds_path, value_of
+from shardwright.compiler.config.keys import KEY_TYPES, either, holds_path
 from shardwright.compiler.config.nodes import Node, Origin, Source, absolute, shown
 from shardwright.compiler.config.overrides import Override, apply, format_value, parse_runs
 from shardwright.compiler.config.schema import Config
@@ -81,9 +83,7 @@ class LoadedConfig:
         """A shell command that compiles this config again, from anywhere, once given an `out`."""
 
         def resolved(key: str) -> str:
-            value = value_of(self.config, key)
-            if key == "optimizer.groups":
-                value = [dataclasses.asdict(group) for group in value]
+            value = reduce(getitem, key.split("."), dataclasses.asdict(self.config))
             return f"{key}={format_value(escape(value))}"
 
         if self._conf is None:

@@ -9,8 +9,6 @@ from shardwright.compiler.config.keys import default_of, either, spell
 from shardwright.ir.diagnostics import Location, UserError
 
 DEFAULT_ONLY = (
-    "model.freeze",
-    "model.lora",
 )
 
 WORKING_VALUES: dict[str, tuple[Any, ...]] = {

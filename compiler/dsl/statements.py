@@ -9,7 +9,7 @@ from lark import Token
 from shardwright.compiler.config.schema import Config
 from shardwright.compiler.dsl.patterns import Pattern
 from shardwright.compiler.dsl.syntax import Node, Source, read_number, suggest
-from shardwright.compiler.dsl.values import INTEGER, SIZE
+from shardwright.compiler.dsl.values import INTEGER, POSITIVE, PROBABILITY, SIZE
 from shardwright.ir.diagnostics import Location
 from shardwright.ir.strategy import SplitKind
 
@@ -49,6 +49,10 @@ class Statements:
     cuts: list[Pattern] = field(default_factory=list)
     recompute: list[Recompute] = field(default_factory=list)
     shards: list[Shard] = field(default_factory=list)
+    adapted: list[Pattern] = field(default_factory=list)
+    lora: list[Setting] = field(default_factory=list)
+    """The adapters' numbers. They and `freeze` change the model, before the rest is read."""
+    freeze: list[Pattern] = field(default_factory=list)
     standalone: bool = False
     """The file takes the place of the model's own strategy."""
 
@@ -124,6 +128,21 @@ class _Reader:
     def _offload(self, node: Node, what: Token, target: Token) -> None:
         key = f"memory.offload.{self._word(what, _OFFLOADS, 'something to offload')}"
         self._set(key, self._word(target, _choices(key), "a place to offload to"), node)
+
+    def _lora(self, node: Node, patterns: Node, *numbers: Token | None) -> None:
+        self.statements.adapted += self._patterns(patterns, "lora")
+        kinds = {"rank": SIZE, "alpha": POSITIVE, "dropout": PROBABILITY}
+        for (name, kind), text in zip(kinds.items(), numbers, strict=True):
+            if text is not None:
+                number = kind.read(read_number(text))
+                if not kind.admits(number):
+                    raise self.source.error(f"the {name} must be {kind.description}", text)
+                value = number if name == "rank" else float(number)
+                at = self.source.locate(text)
+                self.statements.lora.append(Setting(f"model.lora.{name}", value, at))
+
+    def _freeze(self, node: Node, patterns: Node) -> None:
+        self.statements.freeze += self._patterns(patterns, "freeze")
 
     def _standalone(self, node: Node) -> None:
         self.statements.standalone = True

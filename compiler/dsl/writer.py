@@ -1,6 +1,6 @@
 """A settled `Strategy` as the statements that ask for it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
 from torch import nn
@@ -15,11 +15,14 @@ _SPLIT_STATEMENTS: dict[SplitKind, str] = {
 }
 
 
-def format_strategy(strategy: Strategy, module: nn.Module, *, standalone: bool = False) -> str:
+def format_strategy(
+    strategy: Strategy, module: nn.Module, *, standalone: bool = False, tuning: Iterable[str] = ()
+) -> str:
     """A strategy block that resolves to `strategy` again, for the same model and config."""
     tree = ModuleTree(module)
     lines = [
         *(["standalone"] if standalone else []),
+        *tuning,
         "mesh " + ", ".join(f"{axis}={size}" for axis, size in strategy.mesh.sizes),
         *_tensor(strategy, tree),
         *_pipeline(strategy, tree),

@@ -60,7 +60,10 @@ class Model:
 
 
 def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) -> Model:
-    """`folder` is where the user's own modules are imported from. `tokenizer` is the data's."""
+    """`folder` is where the user's own modules are imported from. `tokenizer` is the data's.
+
+    It has no adapters yet, and nothing more frozen: `compiler.tuning` sees to those.
+    """
     with _limiting_members():
         built = _construct(config, folder, tokenizer)
     module = built.module

@@ -8,7 +8,7 @@ from shardwright.backends.runtime.errors import counted
 from shardwright.compiler.config import LoadedConfig
 from shardwright.compiler.garbage import collecting_rarely
 from shardwright.compiler.imports import Imports, load_imports
-from shardwright.compiler.models import Model, load_model
+from shardwright.compiler.models import Model
 from shardwright.compiler.planner.bounds import Bounds
 from shardwright.compiler.planner.fewest import fewest_devices
 from shardwright.compiler.planner.graphs import Graphs
@@ -22,6 +22,7 @@ from shardwright.compiler.prediction import as_used, predict_step
 from shardwright.compiler.strategy import resolve_strategy
 from shardwright.compiler.task import load_task
 from shardwright.compiler.tracing import trace_task
+from shardwright.compiler.tuning import load_tuned
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.strategy import Strategy
 
@@ -36,7 +37,7 @@ def plan_config(loaded: LoadedConfig, *, rows: int, free: bool = False) -> Plan:
     config = loaded.config
     with loaded.locating():
         imports = load_imports(config.model.imports)
-        model = load_model(config.model, loaded.folder, config.data.tokenizer)
+        model, _ = load_tuned(loaded)
         freed = freeing(loaded, model.module) if free else []
         plan = plan_model(loaded.with_overrides(freed), model, imports, rows=rows)
     return replace(plan, rows=[replace(r, overrides=[*freed, *r.overrides]) for r in plan.rows])

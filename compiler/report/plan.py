@@ -36,7 +36,7 @@ def describe_plan(
         **{key: manifest[key] for key in ("parameters", "world_size", "fits", "predicted")},
         "device": strategy.device,
         "micro_batches": program.micro_batches,
-        "facts": _facts(model, program, manifest["parallel"], settings),
+        "facts": _facts(model, program, manifest, settings),
         "mesh": {"axes": graph.mesh.axes, "ep": graph.mesh.ep, "ranks_per_node": node},
         "stages": [
             {"chunks": stage.chunks, "calls": abbreviate(described["calls"])}
@@ -52,14 +52,18 @@ def describe_plan(
 
 
 def _facts(
-    model: str, program: Program, parallel: Mapping[str, Any], settings: Mapping[str, Any]
+    model: str, program: Program, manifest: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> list[str]:
     mesh, train, memory = program.graph.mesh, settings["train"], settings["memory"]
     samples = program.micro_batches * train["micro_batch"] * mesh.size("dp")
     size = describe_samples(settings["model"]["task"], samples, train["seq_len"], _PRODUCT)
     offloaded = (key for key, tier in memory["offload"].items() if key != "path" and tier != "none")
+    parallel, lora = manifest["parallel"], settings["model"]["lora"]
+    trained = manifest["trained_parameters"] / manifest["parameters"]
     facts = [
         PurePath(model).name,
+        lora and f"LoRA of rank {lora['rank']}",
+        trained < 1 and f"{trained:.2%} trained",
         " \N{MULTIPLICATION SIGN} ".join(f"{axis}={size}" for axis, size in mesh.sizes if size > 1),
         mesh.data_ranks > 1 and f"ZeRO-{parallel['zero']}",
         mesh.size("tp") > 1 and parallel["sequence"] and "sequence parallel",

@@ -1,5 +1,6 @@
 """The way back: the config's keys as they stand once statements and the compiler had their say."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import nn
 from shardwright.compiler.config import Config, LoadedConfig
 from shardwright.compiler.config.keys import value_of
 from shardwright.compiler.dsl.writer import format_strategy
-from shardwright.compiler.strategy.files import model_statements
+from shardwright.compiler.strategy.files import model_statements, read_files
 from shardwright.ir.strategy import Strategy
 
 
@@ -44,9 +45,17 @@ def effective_config(config: Config, strategy: Strategy) -> Config:
 
 
 def record_strategy(
-    loaded: LoadedConfig, module: nn.Module, *, asked: Strategy, settled: Strategy
+    loaded: LoadedConfig,
+    module: nn.Module,
+    *,
+    asked: Strategy,
+    settled: Strategy,
+    tuning: Iterable[str] = (),
 ) -> dict[str, str]:
-    """config.yaml and strategy.sw, which together ask for `settled` again."""
+    """config.yaml and strategy.sw, which together ask for `settled` again.
+
+    `tuning` are the statements that say what is trained.
+    """
     config = loaded.config
     if asked.loss_chunk is None and not settled.loss_chunk:
         settled = replace(settled, loss_chunk=None)  # Left open, it will be left whole again.
@@ -57,9 +66,11 @@ def record_strategy(
     # The command line may have switched these off. In a file, they would then be errors.
     used = {"parallel.zero_group": asked.zero_group, "parallel.keep_whole": asked.keep_whole}
     idle = [key for key in used if used[key] is None and value_of(config, key) is not None]
+    if any(file.adapted for file in read_files(config)):  # Its defaults could contradict them.
+        idle.append("model.lora")
     # It may also have overruled the model's own block, which must not have its say again.
     standalone = model_statements(config) is not None
     return {
         "config.yaml": loaded.to_yaml(without=idle),
-        "strategy.sw": format_strategy(settled, module, standalone=standalone),
+        "strategy.sw": format_strategy(settled, module, standalone=standalone, tuning=tuning),
     }

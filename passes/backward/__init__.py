@@ -1,9 +1,9 @@
 """The explicit backward: each block gets the operators that compute its gradients."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
-from shardwright.ir.graph import Block, Graph
-from shardwright.passes import dataflow
+from shardwright.ir.graph import Graph, Role
 from shardwright.passes.backward.differentiate import Needs, differentiate
 from shardwright.passes.base import Pass
 from shardwright.passes.variants import specialize
@@ -15,19 +15,16 @@ class Backward(Pass[Graph, Graph]):
     requires = frozenset({"fold"})
 
     def apply(self, graph: Graph) -> Graph:
-        needs = []
-        inputs: tuple[bool, ...] = ()
-        for call in graph.calls:
-            trainable = frozenset(
-                local
-                for local, name in call.weights.items()
-                if graph.parameters[name].role == "trainable"
-            )
-            needs.append(Needs(inputs, trainable))
-            inputs = _outputs_needing_gradient(graph.block_of(call), needs[-1])
-        return specialize(graph, needs, differentiate)
+        return specialize(graph, needs_of_calls(graph), differentiate)
 
 
-def _outputs_needing_gradient(block: Block, needs: Needs) -> tuple[bool, ...]:
-    needing = dataflow.needing_gradient(block.forward, needs.of(block.forward), needs.weights)
-    return tuple(output in needing for output in block.forward.outputs)
+def needs_of_calls(graph: Graph, roles: Container[Role] = ("trainable",)) -> list[Needs]:
+    """What each call owes, if the parameters of these roles are to get gradients."""
+    needs = []
+    inputs: tuple[bool, ...] = ()
+    for call in graph.calls:
+        keys = (key for key, name in call.weights.items() if graph.parameters[name].role in roles)
+        needs.append(Needs(inputs, frozenset(keys)))
+        forward = graph.block_of(call).forward
+        inputs = tuple(map(needs[-1].values(forward).__contains__, forward.outputs))
+    return needs

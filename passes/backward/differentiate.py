@@ -38,10 +38,14 @@ class Needs:
     def of(self, forward: Region) -> list[Value]:
         return list(compress(forward.inputs, self.inputs))
 
+    def values(self, forward: Region) -> set[Value]:
+        """Those, and all that follow from them."""
+        return dataflow.needing_gradient(forward, self.of(forward), self.weights)
+
 
 def differentiate(block: Block, needs: Needs) -> Block:
     forward = block.forward
-    tape = _Tape(forward, dataflow.needing_gradient(forward, needs.of(forward), needs.weights))
+    tape = _Tape(forward, needs.values(forward))
     outputs = [output for output in forward.outputs if output in tape.needing]
     seeds = [Value(output.type.gradient, _gradient_name(output)) for output in outputs]
     for output, seed in zip(outputs, seeds, strict=True):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterator
 from shardwright.ir.graph import Op, Value
 from shardwright.ir.types import Tiling
 from shardwright.passes.dataflow import static_values, token_free_values
+from shardwright.passes.tensor.branches import low_rank_branches
 from shardwright.passes.tensor.factors import factors_of
 from shardwright.passes.tensor.propagate import Propagator, Reach
 
@@ -35,7 +36,9 @@ class Search:
     def run(self) -> None:
         """Fill in `propagator.chosen`."""
         # From the end, so that a sum claims the weights that feed it before they start their own.
-        ops = [op for op in reversed(self.graph.rules) if self._is_heavy(op)]
+        heavy = [op for op in reversed(self.graph.rules) if self._is_heavy(op)]
+        branches = low_rank_branches(self.graph.body)
+        ops = [op for op in heavy if op not in branches]
         demands = self.graph.demands
         total = sum(weight.type.numel for weight in self.weights if weight in demands)
 
@@ -50,6 +53,8 @@ class Search:
         self._choose(ops, True, self._is_paired)
         self._choose(ops, False, lambda reach: is_large(reach) or is_asked_for(reach))
         self._choose(ops, True, is_asked_for)
+        for summed in (False, True):
+            self._choose([op for op in heavy if op in branches], summed, is_asked_for)
 
     def _is_heavy(self, op: Op) -> bool:
         """Whether the operator applies a weight matrix to activations, or is the loss."""

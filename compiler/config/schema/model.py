@@ -4,9 +4,23 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from shardwright.compiler.config.schema.values import (
+    Count,
+    Decay,
     InputPath,
     PathOrName,
+    Positive,
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    rank: Count = 8
+    alpha: Positive = 16.0
+    """An adapter's output is scaled by `alpha / rank`."""
+    dropout: Decay = 0.0
+    """On an adapter's input."""
+    targets: list[str] | None = None
+    """Patterns of the linear layers that get one. None is all those in numbered layers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,5 +47,5 @@ class ModelConfig:
     """What the model takes and how its loss is computed."""
     freeze: list[str] = field(default_factory=list)
     """Patterns of the parameters that are not trained."""
-    lora: dict[str, Any] | None = None
-    """Low-rank adapters: `rank`, `alpha` and `targets`."""
+    lora: LoraConfig | None = None
+    """Low-rank adapters, which are trained in place of the model's own parameters."""

@@ -1,0 +1,42 @@
+"""What is trained: frozen parameters and low-rank adapters.
+
+Both change the module before it is traced, so the passes see only parameters and their roles.
+"""
+
+from shardwright.compiler.config import LoadedConfig
+from shardwright.compiler.models import Model, load_model
+from shardwright.compiler.tuning.adapters import add_adapters
+from shardwright.compiler.tuning.selection import Tuning, frozen_names, target_paths
+from shardwright.compiler.tuning.statements import resolve_tuning
+from shardwright.ir.diagnostics import UserError
+
+__all__ = ["Tuning", "load_tuned", "tune"]
+
+
+def load_tuned(loaded: LoadedConfig) -> tuple[Model, Tuning]:
+    """The model as it is trained, and what the config and its statements have done to it."""
+    config = loaded.config
+    model = load_model(config.model, loaded.folder, config.data.tokenizer)
+    tuning = resolve_tuning(loaded, model.module)
+    return tune(model, tuning), tuning
+
+
+def tune(model: Model, tuning: Tuning) -> Model:
+    """Changes the model's module."""
+    module = model.module
+    if tuning.lora:
+        module.requires_grad_(False)
+        model = add_adapters(model, target_paths(module, tuning.lora.targets), tuning.lora)
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    for name in frozen_names(parameters, tuning.freeze):
+        parameters[name].requires_grad_(False)
+    if tuning.freeze and not any(each.requires_grad for each in parameters.values()):
+        raise UserError(
+            "every parameter is frozen",
+            key="model.freeze",
+            note="the adapters are too" if tuning.lora else None,
+            help="with `model.lora` the base is frozen already; leave `model.freeze` out"
+            if tuning.lora
+            else "narrow the patterns",
+        )
+    return model
