@@ -25,6 +25,7 @@ from shardwright.passes.fuse import Fuse
 from shardwright.passes.hide import HideCollectives
 from shardwright.passes.matmul import ChooseMatmuls
 from shardwright.passes.memory import StagePlan, plan_memory
+from shardwright.passes.muon import ChooseMatrices, settled
 from shardwright.passes.offload import OffloadActivations
 from shardwright.passes.overlap import Overlap
 from shardwright.passes.pipeline import Pipeline, cut_points
@@ -65,7 +66,8 @@ def lower(traced: Graph, strategy: Strategy, reconsider: Reconsider | None = Non
     program: Program = history.run(*after_backward(strategy))
     splits = {**splits_made(graph, "tp"), **strategy.splits} if mesh.size("tp") > 1 else {}
     memory = plan_memory(program, strategy.device, strategy.moments, strategy.background_saves)
-    return Lowered(program, replace(strategy, splits=splits, cuts=cuts), history, memory)
+    muon = strategy.muon and settled(strategy.muon, graph)
+    return Lowered(program, replace(strategy, splits=splits, cuts=cuts, muon=muon), history, memory)
 
 
 def finer_cuts(canonical: Graph, folded: Graph, chunks: int) -> tuple[str, ...]:
@@ -77,6 +79,8 @@ def canonicalizing(strategy: Strategy) -> Pass[Graph, Graph]:
 
 
 def folding(strategy: Strategy) -> Iterator[Pass[Graph, Graph]]:
+    if muon := strategy.muon:
+        yield ChooseMatrices(steps=muon.steps, stated={**muon.by_module, **muon.by_group})
     yield Fold(cuts=strategy.cuts or ())
     if strategy.mask_documents:
         yield MaskDocuments(rules=strategy.rules)

@@ -22,6 +22,7 @@ from shardwright.compiler.config.keys import default_of
 from shardwright.compiler.config.sizes import format_size
 from shardwright.compiler.driver import CompiledProgram
 from shardwright.compiler.dsl.patterns import ModuleTree
+from shardwright.compiler.inspect.names import family
 from shardwright.compiler.manifest import demand
 from shardwright.compiler.outlay import Outlay, describe_step
 from shardwright.compiler.plan_text import describe_usage
@@ -102,6 +103,8 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
             yield label, ", ".join(tree.compress(modules))
     if others := _other_splits(compiled.lowered.history["tensor"], strategy.splits):
         yield "also split", ", ".join(others)
+    if by_muon := [name for name, each in program.graph.parameters.items() if each.muon_steps]:
+        yield "Muon", f"{', '.join(dict.fromkeys(map(family, by_muon)))}; AdamW steps the rest"
     yield from _memory_rows(compiled, tree)
     yield "predicted", describe_step(manifest["predicted"])
     if run := manifest["predicted"]["run"]:

@@ -52,15 +52,20 @@ def extent(graph: Graph, bucket: Bucket) -> Extent:
     return Extent(_round_up(used, ALIGNMENT * owners), owners, trained, dtype)
 
 
-def copied_parts(graph: Graph, bucket: Bucket, axis: str) -> dict[str, range]:
-    """Where in the flat buffer lie the gradients that await a sum over `axis`, by parameter."""
+def trained_parts(graph: Graph, bucket: Bucket) -> dict[str, range]:
+    """Where in the flat buffer each trained parameter lies."""
     parts, start = {}, 0
     for parameter in map(graph.parameters.__getitem__, bucket.parameters):
         if parameter.role == "trainable":
-            if parameter.type.placement(axis) is COPY:
-                parts[parameter.name] = range(start, start + parameter.type.numel)
+            parts[parameter.name] = range(start, start + parameter.type.numel)
             start += _round_up(parameter.type.numel, ALIGNMENT)
     return parts
+
+
+def copied_parts(graph: Graph, bucket: Bucket, axis: str) -> dict[str, range]:
+    """The same for the gradients that await a sum over `axis`."""
+    parts = trained_parts(graph, bucket).items()
+    return {name: at for name, at in parts if graph.parameters[name].type.placement(axis) is COPY}
 
 
 def copied_elements(graph: Graph, stage: Stage, axis: str) -> tuple[int, ...]:

@@ -153,6 +153,8 @@ class Parameter:
     name: str
     type: TensorType
     role: Role = "trainable"
+    muon_steps: int = 0
+    """If Muon steps it, the length of the iteration that orthogonalises its update."""
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,16 @@ class Offload:
     activations: Tier = "none"
 
 
+@dataclass(frozen=True)
+class Muon:
+    steps: int = 5
+    """Of the Newton-Schulz iteration."""
+    by_module: Mapping[str, bool] = field(default_factory=dict)
+    """Whether Muon steps a matrix, by its name, as statements say. A pass decides the others."""
+    by_group: Mapping[str, bool] = field(default_factory=dict)
+    """The same from the optimizer's groups, which win."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Strategy:
     mesh: Mesh = field(default_factory=Mesh.of)
@@ -141,7 +151,8 @@ class Strategy:
     device: DeviceKind = "cpu"
     """The device whose kernels the memory plan assumes."""
     moments: int = 2
-    """The tensors that the optimizer keeps for each parameter."""
+    """The tensors that the optimizer keeps for each parameter. Muon's matrices have one."""
+    muon: Muon | None = None
     budget: int | None = None
     """Bytes on each device."""
     budget_is_implied: bool = False

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from shardwright.ir import context, dispatch
+from shardwright.ir import context, dispatch, muon
 from shardwright.ir.chunks import loop_in
 from shardwright.ir.extents import copied_elements, extent, staging
 from shardwright.ir.graph import Op, Region
@@ -38,7 +38,17 @@ from shardwright.ir.strategy import DTYPES, Mesh
 T = TypeVar("T")
 WORLD = "all"
 Purpose = Literal[
-    "operator", "weights", "gradients", "message", "replicas", "tied", "copies", "nan", "update"
+    "operator",
+    "weights",
+    "gradients",
+    "message",
+    "replicas",
+    "tied",
+    "copies",
+    "nan",
+    "update",
+    "directions",
+    "steps",
 ]
 
 
@@ -65,7 +75,7 @@ class Transfer:
     purpose: Purpose
     subject: Op | Bucket | Message | None = None
     by_rank: tuple[int, ...] = ()
-    """Where ranks differ, the elements of each in a ZeRO group. One with none makes no call."""
+    """Where ranks differ, the elements of the first few or all. One with none makes no call."""
     is_scaled: bool = False
     """In a loop's short last turn, the size is scaled from the types, which are a full turn's."""
 
@@ -217,6 +227,11 @@ class Transfers:
     def _of_update(self, stage: int, _: Update) -> Iterator[Transfer]:
         world = Ranks(WORLD, self._mesh.world_size)
         yield Transfer("all_reduce", world, 2, torch.float32, "update")
+        for each in muon.rounds(self._graph, self._stage(stage)):
+            yield from (
+                _of_muon(x, "directions") for x in each.exchanges if x.line.holds != "copies"
+            )
+            yield from (_of_muon(x, "steps") for x in reversed(each.exchanges))
 
     def _sum_slice(self, bucket: Bucket, ranks: Ranks, purpose: Purpose) -> Iterator[Transfer]:
         """A rank's slice of the summed gradients, which goes page by page if it is offloaded."""
@@ -246,6 +261,15 @@ _OF_INSTRUCTIONS: dict[type, Callable[[Transfers, int, Any], Iterable[Transfer]]
     StopAtNan: Transfers._of_stop,
     Update: Transfers._of_update,
 }
+
+
+def _of_muon(exchange: muon.Exchange, purpose: Purpose) -> Transfer:
+    line, first, most = exchange
+    kind, uneven = (
+        "all_gather" if line.holds == "copies" else "all_to_all",
+        (first,) * (first < most),
+    )
+    return Transfer(kind, Ranks(*line[1:]), most, muon.DTYPE, purpose, by_rank=uneven)
 
 
 def _in_region(region: Region, mesh: Mesh) -> Iterator[Transfer]:

@@ -9,9 +9,10 @@ import torch
 from shardwright.backends.pytorch.probes import describe_probes
 from shardwright.backends.runtime.layout import VERSION
 from shardwright.ir.extents import staging
-from shardwright.ir.graph import Call, Parameter
+from shardwright.ir.graph import Call, Graph, Parameter
 from shardwright.ir.joined import joined_in, label
-from shardwright.ir.program import Bucket, Program, StartExchange
+from shardwright.ir.muon import rounds
+from shardwright.ir.program import Bucket, Program, Stage, StartExchange
 from shardwright.ir.slots import plan_slots
 from shardwright.ir.strategy import DTYPES
 from shardwright.ir.types import COPY, Shard
@@ -74,11 +75,18 @@ def describe_layout(
             {
                 "peers": sorted({i.peer for i in stage.step if isinstance(i, StartExchange)}),
                 "buckets": [describe(bucket, index) for bucket in stage.buckets],
+                **_describe_muon(program.graph, stage),
             }
             for index, stage in enumerate(program.stages)
         ],
         **describe_probes(program, starting),
     }
+
+
+def _describe_muon(graph: Graph, stage: Stage) -> dict[str, Any]:
+    """For each round, each rank's lot: names, with places in their stacks."""
+    lots = [[[matrix[:2] for matrix in lot] for lot in each.lots] for each in rounds(graph, stage)]
+    return {"muon": lots} if lots else {}
 
 
 def _served(program: Program, bucket: Bucket, stage: int) -> list[Call]:
@@ -114,6 +122,7 @@ def _entry(parameter: Parameter) -> dict[str, Any]:
             if isinstance(placement, Shard)
         },
         "copies": [axis for axis, placement in placements if placement is COPY],
+        **({"muon": True} if parameter.muon_steps else {}),
     }
 
 

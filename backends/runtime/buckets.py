@@ -74,6 +74,16 @@ class Bucket(BucketWeights, BucketGradients):
         """This bucket and the call's others."""
         return Each([self, *self.others.values()])
 
+    @property
+    def owners(self) -> Axis:
+        """The data-parallel ranks that each own a slice."""
+        return self._owners
+
+    @property
+    def copies(self) -> Axis:
+        """Those that own the same slice as this one."""
+        return self.replicas if self.zero else self._dp
+
     def serve(self, call: "Bucket") -> None:
         """Show a call its vectors in this pool, whose keys are `call:key`."""
         prefix = f"{call.name}:"

@@ -61,6 +61,7 @@ class Flat:
             used = _round_up(self._slots[-1].stop, ALIGNMENT)
             trained = used if entry["role"] == "trainable" else trained
 
+        self.spans = {slot.name: slice(slot.start, slot.stop) for slot in self._slots}
         slots = {slot.key: slot for slot in self._slots}
         self._views = self._slots + [
             _join(key, [slots[part] for part in parts]) for key, parts in (joined or {}).items()

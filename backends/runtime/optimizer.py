@@ -23,10 +23,12 @@ from .layout import Entry
 from .loss_scale import LossScale
 from .mesh import Mesh
 from .model import Model
-from .modes import moment_kinds
+from .modes import is_muons, moment_kinds
+from .muon import Muon, as_descent
+from .optimizer_moments import Moments
 from .schedule import learning_rate
 from .stores import DiskStore, Mode, Part, Store
-from .updates import Step, update
+from .updates import Step, descend, update
 from .windows import NORM_CHUNK as NORM_CHUNK  # noqa: PLC0414 (release 0.1.0 has it here)
 from .windows import Window, plan_window
 
@@ -50,7 +52,7 @@ class _Trained:
 
     bucket: Bucket
     grads: Store
-    moments: list[Store]
+    moments: Moments
     windows: Mapping[int, Window]
 
     @property
@@ -68,7 +70,11 @@ class Optimizer:
         self._model = model
         self._settings = settings
         self._options = options = settings["optimizer"]
-        self._rules = parameter_rules(options, model.entries)
+        self._rules = {
+            name: (as_descent(options, entry, rule) if is_muons(entry) else rule, is_muons(entry))
+            for name, rule in parameter_rules(options, model.entries).items()
+            for entry in [model.entries[name]]
+        }
         self.steps = 0
         """Steps taken, skipped ones included: the position in the schedule."""
         self.updates = torch.zeros((), device=mesh.device)
@@ -81,19 +87,28 @@ class Optimizer:
             self.loss_scale = LossScale(settings["train"]["loss_scale"], mesh.device)
 
         self._trained = [self._add(b, b.owned_grads) for b in model.buckets if b.owned_grads]
+        self._muon = Muon(mesh, model, options) if options["name"] == "muon" else None
         self._on_host = any(each.grads.offloaded for each in self._trained)
         self.moments: list[tuple[str, Share, Part]] = [
-            (kind, share, Part(store, share.weights.span))
+            (kind, share, part)
             for each in self._trained
             for share in each.bucket.shares
             if share.grads
-            for kind, store in zip(moment_kinds(options), each.moments, strict=True)
+            for kind, part in zip(
+                moment_kinds(options, share.entry), self._state_of(share, each), strict=True
+            )
         ]
         """The state, as (kind, share, a part laid out like the share)."""
 
+    def _state_of(self, share: Share, trained: _Trained) -> list[Part]:
+        if self._muon and is_muons(share.entry):
+            return [self._muon.momenta[share]]
+        return trained.moments.parts(share.weights.span)
+
     def _add(self, bucket: Bucket, grads: Store) -> _Trained:
         tiers, tier, length = self._model.tiers, bucket.optimizer_tier, bucket.flat.trained_length
-        moments = [tiers.zeros(tier, length) for _ in moment_kinds(self._options)]
+        matrices = [share.weights.span for share in bucket.shares if is_muons(share.entry)]
+        moments = Moments(tiers, tier, len(moment_kinds(self._options)), length, matrices)
         stride = bucket.windows(grads, bucket.owned_weights)[0].stop if length else 1
         if self._mesh.device.type == "cpu" and bucket.masters is not bucket.owned_weights:
             stride = stride if grads.offloaded or bucket.owned_weights.offloaded else CACHED
@@ -142,6 +157,8 @@ class Optimizer:
         self.updates += 1 - skip
         # To step on the host, it must wait here for the device.
         step = Step(lr, self.updates, divisor, skip).to(self._device())
+        if self._muon:
+            self._muon.replace_gradients(step)
         self._each_window(partial(self._update, step), lambda each: each.is_streamed)
         self._model.zero_grads()
         return StepResult(loss, norm, lr, scale)
@@ -175,9 +192,9 @@ class Optimizer:
         bucket, buffers = trained.bucket, list(lane.buffers if lane else ())
         visits_device = bucket.masters.offloaded and not self._on_host
 
-        def opened(store: Store, mode: Mode) -> Tensor:
+        def opened(store: Store, mode: Mode, span: slice = window) -> Tensor:
             buffer = buffers.pop() if isinstance(store, DiskStore) else None
-            return stack.enter_context(store.open(window, mode, buffer))
+            return stack.enter_context(store.open(span, mode, buffer))
 
         with ExitStack() as stack:
             grads = opened(trained.grads, "r")
@@ -186,10 +203,16 @@ class Optimizer:
                 bucket.masters.load(window, masters, lane.buffers[-1])
             else:
                 masters = opened(bucket.masters, "rw")
-            flats = [masters, grads, *(opened(moment, "rw") for moment in trained.moments)]
+            moments = [opened(p.store, "rw", p.span) for p in trained.moments.parts(window)]
 
-            for rule, spans in trained.windows[window.start].stepped.items():
-                update(self._options, step, rule, [[flat[s] for s in spans] for flat in flats])
+            for (rule, by_muon), spans in trained.windows[window.start].stepped.items():
+                tensors = [[flat[s] for s in spans] for flat in (masters, grads)]
+                if by_muon:
+                    descend(step, rule, tensors)
+                else:
+                    packed = trained.moments.within(window, spans)
+                    tensors += [[moment[s] for s in packed] for moment in moments]
+                    update(self._options, step, rule, tensors)
 
             if lane and (visits_device or bucket.masters is not bucket.owned_weights):
                 # If the last buffer is in use, it holds the gradients, which are done with.
@@ -230,4 +253,6 @@ def parameter_rules(
         decay = group.get("weight_decay")
         for name in matches:
             rules[name] = group.get("lr_scale", 1.0), decays[name] if decay is None else decay
+    for name in (name for name, entry in trained.items() if is_muons(entry)):
+        rules[name] = rules[name][0] * options["muon_lr_scale"], rules[name][1]
     return rules

@@ -105,9 +105,9 @@ class State:
 
         moments = [
             _moment_name(kind, name) in checkpoint.tensors
-            for kind in moment_kinds(self.settings["optimizer"])
             for name, entry in self.model.entries.items()
             if entry["role"] == "trainable" and 0 not in entry["shape"]
+            for kind in moment_kinds(self.settings["optimizer"], entry)
         ]
         if not all(moments):
             notes.append(f"{moments.count(False)} optimizer moments were not saved and start at 0")

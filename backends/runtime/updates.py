@@ -1,11 +1,11 @@
-"""AdamW, Adam and SGD, as the fused kernels of `torch.optim`.
+"""AdamW, Adam and SGD, as the fused kernels of `torch.optim`. Beside Muon, the rule is AdamW.
 
 Called directly they also unscale, clip, and skip a non-finite step, in the same pass and with no
 value leaving the device.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,11 @@ class Step:
         with sync("host optimizer"):
             divisor = None if self.divisor is None else self.divisor.to(device)
             return Step(self.lr, self.number.to(device), divisor, self.skip.to(device))
+
+
+def descend(step: Step, rule: tuple[float, float], tensors: Sequence[list[Tensor]]) -> None:
+    """Plain SGD on updates that are already unscaled and clipped."""
+    update({"name": "sgd", "momentum": 0.0}, replace(step, divisor=None), rule, tensors)
 
 
 def update(
@@ -59,7 +64,7 @@ def update(
             **shared,
         )
         return
-    kernel = torch._fused_adamw_ if options["name"] == "adamw" else torch._fused_adam_
+    kernel = torch._fused_adam_ if options["name"] == "adam" else torch._fused_adamw_
     kernel(
         weights,
         grads,

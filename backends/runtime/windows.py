@@ -9,8 +9,8 @@ from .flat import Share
 from .mesh import Axis
 
 K = TypeVar("K", bound=Hashable)
-Rule = tuple[float, float]
-"""lr_scale and weight_decay."""
+Rule = tuple[tuple[float, float], bool]
+"""lr_scale and weight_decay, and whether Muon makes the update."""
 
 NORM_CHUNK = 2**18
 """In float32 on the CPU, the norm of 30M elements is off by 1e-3; by chunks of this size, 1e-6."""

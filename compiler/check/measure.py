@@ -11,7 +11,9 @@ from torch import Tensor
 from shardwright.compiler.check.boundaries import Boundary
 from shardwright.compiler.check.messages import Piece
 
-Kind = Literal["output", "loss", "input gradient", "gradient", "gradient norm", "update"]
+Kind = Literal[
+    "output", "loss", "input gradient", "gradient", "gradient norm", "direction", "update"
+]
 
 TOLERANCES: dict[Kind, float] = {
     # Relative, in the L2 norm, and in the order in which a fault shows.
@@ -20,6 +22,7 @@ TOLERANCES: dict[Kind, float] = {
     "input gradient": 2e-4,
     "gradient": 1e-3,
     "gradient norm": 2e-4,
+    "direction": 2**-8,  # Muon rounds it to bf16.
     "update": 1e-3,
 }
 EPSILON = torch.finfo(torch.float32).eps

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwright.backends.runtime.modes import is_muons
 from shardwright.backends.runtime.optimizer import parameter_rules
 from shardwright.backends.runtime.schedule import learning_rate
 from shardwright.compiler.check import dropout
 from shardwright.compiler.check.balance import Balance, Choices
 from shardwright.compiler.check.boundaries import Boundary, find_boundaries
 from shardwright.compiler.check.measure import Key, Sample, Trial, Values, norm
+from shardwright.compiler.check.muon import PlainMuon
 from shardwright.compiler.check.plan import Plan
 from shardwright.compiler.check.rounding import Rounding
 from shardwright.compiler.check.taps import Taps
@@ -57,6 +59,8 @@ class Plain:
         self.parameters = {n.name: n.tensor for n in self._named if not n.is_buffer}
         self._rules = parameter_rules(plan.settings["optimizer"], plan.layout["parameters"])
         self._optimizers: dict[str, torch.optim.Optimizer] = {}
+        self.muons: dict[str, PlainMuon] = {}
+        """`update` leaves these their last half to take."""
 
         firsts: dict[nn.Module, str] = {}
         modules = self._model.module.named_modules(remove_duplicate=False)
@@ -225,21 +229,27 @@ class Plain:
         """Clip one parameter's gradient and take torch.optim's step, after `done` updates."""
         settings, parameter = self._plan.settings, self.parameters[name]
         options, (lr_scale, decay) = settings["optimizer"], self._rules[name]
-        if name not in self._optimizers:
-            adam = {"betas": tuple(options["betas"]), "eps": options["eps"]}
-            kinds: dict[str, Callable[..., torch.optim.Optimizer]] = {
-                "adamw": partial(torch.optim.AdamW, **adam),
-                "adam": partial(torch.optim.Adam, **adam),
-                "sgd": partial(torch.optim.SGD, momentum=options["momentum"]),
-            }
-            self._optimizers[name] = kinds[options["name"]]([parameter], weight_decay=decay)
         parameter.grad = gradient
         if (limit := settings["train"]["grad_clip"]) is not None:
             nn.utils.clip_grads_with_norm_([parameter], limit, torch.tensor(total_norm))
         rate = learning_rate(step if options.get("count_skipped", True) else done + 1, settings)
-        self._optimizers[name].param_groups[0]["lr"] = lr_scale * rate
-        self._optimizers[name].step()
+        if is_muons(self._plan.layout["parameters"][name]):
+            if name not in self.muons:
+                self.muons[name] = PlainMuon(parameter, options, decay)
+            self.muons[name].advance(gradient, lr_scale * rate)
+        else:
+            if name not in self._optimizers:
+                self._optimizers[name] = _optimizer(options)([parameter], weight_decay=decay)
+            self._optimizers[name].param_groups[0]["lr"] = lr_scale * rate
+            self._optimizers[name].step()
         parameter.grad = None
+
+
+def _optimizer(options: Mapping[str, Any]) -> Callable[..., torch.optim.Optimizer]:
+    if options["name"] == "sgd":
+        return partial(torch.optim.SGD, momentum=options["momentum"])
+    kind = torch.optim.Adam if options["name"] == "adam" else torch.optim.AdamW
+    return partial(kind, betas=tuple(options["betas"]), eps=options["eps"])
 
 
 def _documents(batch: Fields) -> Iterator[list[Fields]]:

@@ -32,6 +32,7 @@ from shardwright.compiler.check.messages import (
     Record,
     Refusal,
 )
+from shardwright.compiler.check.muon import SEEN, Witness
 from shardwright.ir.autocast import widened
 
 
@@ -46,6 +47,7 @@ class Probe:
         self._watched: Collection[int] = ()
         self._micro_batch: int | None = None
         self._in_block = False
+        self._witness = Witness()
 
     def serve(self, message: object) -> Any:
         """Say where this rank is, and answer requests until one is to go on. Returns its orders."""
@@ -65,6 +67,8 @@ class Probe:
     def _answer(self, request: str, argument: Any) -> object:
         if request == "records":
             return self._records.pop(argument, [])
+        if request in SEEN:
+            return self._witness.take(request, argument)
         if request == "stale":
             return [bucket.name for bucket in self._buckets if _is_stale(bucket)]
         return [
@@ -84,6 +88,8 @@ class Probe:
                 _wrap(blocks, name, functools.partial(self._block, name, count))
         _wrap(importlib.import_module("runtime.model").Model, "__init__", self._model)
         _wrap(importlib.import_module("runtime.optimizer").Optimizer, "step", self._update)
+        if muon := sys.modules.get("runtime.muon"):
+            _wrap(muon.Muon, "_orthogonalise", self._witness.watch)
         for stage in set(importlib.import_module("stages").STAGES):
             for name, member in list(vars(stage).items()):
                 if inspect.isfunction(member):

@@ -143,6 +143,8 @@ class Report:
             alike = [m for m in found if m.key.kind == kind]
             notes.append(f"{sum(not m.agrees for m in alike)} of {len(alike)} {kind}s differ")
             help = f"the gradients agree, so see {runtime / 'optimizer.py'}"
+            if kind == "direction":
+                help = f"the gradients agree, so see Muon's momentum in {runtime / 'muon.py'}"
             if kind == "gradient":
                 help = "see where it is computed, and its sums over ranks in stages/ and runtime/"
         elif kind == "loss":

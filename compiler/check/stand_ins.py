@@ -66,7 +66,7 @@ class Network:
         fits = (sum(received), sum(sent), len(sent)) == (len(output), len(input), len(group))
         if not fits or (output.shape[1:], output.dtype) != (input.shape[1:], input.dtype):
             raise ValueError(f"the tensors of this all_to_all do not fit {len(group)} ranks")
-        return self._issue("all_to_all", input, group, async_op)
+        return self._issue("all_to_all", max(output, input, key=len), group, async_op)
 
     def _issue(self, kind: str, tensor: Tensor, group: Ranks | None, async_op: bool) -> Any:
         event = Event(kind, group or self.world, tensor.dtype, tensor.numel())

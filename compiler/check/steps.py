@@ -27,6 +27,7 @@ from shardwright.compiler.check.measure import (
     norm,
 )
 from shardwright.compiler.check.messages import LossScale, Piece, Record
+from shardwright.compiler.check.muon import SEEN
 from shardwright.compiler.check.plain import Plain
 from shardwright.compiler.check.plan import PHASES, Plan, read_plan
 from shardwright.compiler.check.report import Report
@@ -129,6 +130,7 @@ class _Comparison:
             for kind, numbers in zip(kinds, zip(*results, strict=True), strict=True)
         ]
         yardstick.apply(found)
+        found += self._finish_muon(allowed)
         self._report.add([*found, *self._updates(allowed)])
         self._require_rounded_masters()
         self.updates += 1
@@ -279,6 +281,16 @@ class _Comparison:
                 self._plain.update(name, gradient.values, total_norm, self._step, self.updates)
             allowed[name] = distance(parameter.detach(), before), EPSILON * norm(before)
         return allowed
+
+    def _finish_muon(self, allowed: dict[str, tuple[float, float]]) -> Iterator[Measurement]:
+        """Compares its directions, steps along the program's own, and notes how far that was."""
+        for name, muon in self._plain.muons.items():
+            missing = Whole(torch.full_like(muon.direction, math.nan))
+            direction, unit_step = (self._fetch(what, name) or missing for what in SEEN)
+            yield measure(self._step, Key("direction", name), direction, muon.direction)
+            before = muon.weights.clone()
+            muon.step(unit_step.values)
+            allowed[name] = distance(muon.weights, before), EPSILON * norm(before)
 
     def _updates(self, allowed: Mapping[str, tuple[float, float]]) -> Iterator[Measurement]:
         """Also gives the plain model the program's weights, so that no error builds up."""

@@ -7,6 +7,7 @@ from shardwright.backends.runtime.modes import USED_ONLY_BY
 from shardwright.compiler.config.keys import fold
 from shardwright.compiler.config.nodes import MISSING, Node
 from shardwright.compiler.config.schema import Config
+from shardwright.compiler.config.schema.optimizer import MUON_MOMENTUM
 
 _ACCUMULATION = "train.accumulation_steps"
 _ALTERNATIVES = [
@@ -69,6 +70,13 @@ def _overruled(tree: Node) -> list[str]:
     if "command line" in sizes and "default" not in sizes and value("train.global_batch"):
         idle.append(_ACCUMULATION)
     return idle
+
+
+def with_momentum(config: Config, tree: Node) -> Config:
+    """Left out, Muon's is that of `torch.optim.Muon`."""
+    if config.optimizer.name != "muon" or ((n := tree.find("optimizer.momentum")) and n.is_set()):
+        return config
+    return replace(config, optimizer=replace(config.optimizer, momentum=MUON_MOMENTUM))
 
 
 def with_micro_batch(config: Config, tree: Node) -> Config:

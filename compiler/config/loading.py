@@ -19,6 +19,7 @@ from shardwright.compiler.config.convert import to_config
 from shardwright.compiler.config.defaults import expand_defaults
 from shardwright.compiler.config.implied import (
     with_micro_batch,
+    with_momentum,
     without_overruled,
     without_overruled_blanks,
 )
@@ -118,7 +119,7 @@ def load_configs(
 
     def load(run: Sequence[Override]) -> LoadedConfig:
         tree = _compose(document, SearchPath(search.folders[0]), run, name)
-        config = with_micro_batch(to_config(tree), tree)
+        config = with_momentum(with_micro_batch(to_config(tree), tree), tree)
         check_consistency(config, tree)
         return LoadedConfig(
             config=config,

@@ -13,7 +13,6 @@ DEFAULT_ONLY = (
 
 WORKING_VALUES: dict[str, tuple[Any, ...]] = {
     "model.task": ("causal_lm", "custom"),
-    "optimizer.name": ("adamw", "adam", "sgd"),
     **{key: (default_of(key),) for key in DEFAULT_ONLY},
 }
 """The only values that work, for each key that does not work in full."""

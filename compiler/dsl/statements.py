@@ -55,6 +55,7 @@ class Statements:
     freeze: list[Pattern] = field(default_factory=list)
     standalone: bool = False
     """The file takes the place of the model's own strategy."""
+    updates: list[tuple[str, Pattern]] = field(default_factory=list)
 
 
 def read_statements(source: Source, tree: Node) -> Statements | None:
@@ -143,6 +144,10 @@ class _Reader:
 
     def _freeze(self, node: Node, patterns: Node) -> None:
         self.statements.freeze += self._patterns(patterns, "freeze")
+
+    def _update(self, node: Node, patterns: Node, name: Token) -> None:
+        rule = self._word(name, ["muon", "adamw"], "a rule for matrices")
+        self.statements.updates += [(rule, each) for each in self._patterns(patterns, "update")]
 
     def _standalone(self, node: Node) -> None:
         self.statements.standalone = True

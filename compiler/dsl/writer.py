@@ -28,6 +28,7 @@ def format_strategy(
         *_pipeline(strategy, tree),
         *_zero(strategy, tree),
         *_recompute(strategy, tree),
+        *_updates(strategy, tree),
     ]
     if strategy.loss_chunk is not None:
         lines.append(f"chunk loss by {strategy.loss_chunk}")
@@ -66,6 +67,16 @@ def _zero(strategy: Strategy, tree: ModuleTree) -> Iterator[str]:
         yield f"keep whole up to {strategy.keep_whole}"
     if strategy.prefetch != Strategy.prefetch:
         yield f"prefetch {strategy.prefetch}"
+
+
+def _updates(strategy: Strategy, tree: ModuleTree) -> Iterator[str]:
+    """A module whose own matrices differ was decided by the compiler, and will be again."""
+    choices: dict[str, set[bool]] = {}
+    for name, by_muon in strategy.muon.by_module.items() if strategy.muon else ():
+        choices.setdefault(name.rpartition(".")[0], set()).add(by_muon)
+    for rule in ("muon", "adamw"):
+        paths = [path for path, made in choices.items() if path and made == {rule == "muon"}]
+        yield from (f"update {pattern} with {rule}" for pattern in tree.compress(paths))
 
 
 def _recompute(strategy: Strategy, tree: ModuleTree) -> Iterator[str]:

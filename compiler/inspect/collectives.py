@@ -34,6 +34,8 @@ _WHY: dict[Purpose, str] = {
     "copies": "every rank has a copy of these weights, and a partial gradient",
     "nan": "all ranks agree on the first result that is not finite",
     "update": "the loss and the gradient norm, for clipping",
+    "directions": "each of Muon's matrices comes together on the rank that orthogonalises it",
+    "steps": "Muon's updates go back to the ranks that own their parts",
 }
 
 

@@ -25,13 +25,14 @@ class Placed:
     """The data-parallel ranks among which its bucket is sliced."""
     params: Tier = "none"
     optimizer: Tier = "none"
+    by_muon: bool = False
 
 
 def list_parameters(program: Program, selection: Selection | None = None) -> list[Placed]:
     """Stage by stage, in the model's order. Buffers are included."""
     graph, selection = program.graph, selection or Selection()
     found = {
-        name: Placed((name,), parameter.type, parameter.role, ())
+        name: Placed((name,), parameter.type, parameter.role, (), by_muon=parameter.muon_steps > 0)
         for name, parameter in graph.parameters.items()
     }
     for index, stage in enumerate(program.stages):

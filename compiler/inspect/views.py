@@ -117,6 +117,8 @@ def _placement(row: Placed, program: Program) -> Iterator[str]:
         yield f"weights on {row.params}"
     if row.optimizer != "none":
         yield f"optimizer on {row.optimizer}"
+    if row.by_muon:
+        yield "stepped by Muon"
     if row.role != "trainable":
         yield row.role
 

@@ -166,6 +166,8 @@ class Bounds:
         model = Bucket("", (), zero, None, strategy.zero_group, offload.params, offload.optimizer)
         graph = replace(cut.graph, mesh=strategy.mesh)
 
+        moments = 1 if strategy.muon else strategy.moments  # AdamW's second may be on any rank.
+
         def of_stage(names: Sequence[str]) -> Usage:
             held = Counter[str]()
             stored = map(graph.parameters.__getitem__, names)
@@ -173,7 +175,7 @@ class Bounds:
             for kind in set(kinds.values()):
                 alike = tuple(name for name in names if kinds[name] == kind)
                 bucket = for_experts(model, graph.mesh) if kind[0] else model
-                held += model_state(graph, replace(bucket, parameters=alike), strategy.moments)
+                held += model_state(graph, replace(bucket, parameters=alike), moments)
             return Usage(**held)
 
         key = "state", strategy.mesh, len(graph.calls), cut.placed, model

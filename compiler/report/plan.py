@@ -70,6 +70,7 @@ def _facts(
         mesh.size("pp") > 1 and f"{parallel['schedule']} schedule",
         memory["recompute"] != "none" and f"{memory['recompute']} recompute",
         *(f"{key} on {memory['offload'][key]}" for key in offloaded),
+        settings["optimizer"]["name"] == "muon" and "Muon",
         train["precision"],
         f"{size} a step",
     ]

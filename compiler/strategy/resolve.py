@@ -18,6 +18,7 @@ from shardwright.compiler.strategy.memory import (
     resolve_offload,
 )
 from shardwright.compiler.strategy.mesh import resolve_mesh, resolve_micro_batches
+from shardwright.compiler.strategy.muon import resolve_muon
 from shardwright.compiler.strategy.pipeline import resolve_chunks, resolve_cuts
 from shardwright.compiler.strategy.recompute import recompute_settings, resolve_recompute
 from shardwright.compiler.strategy.settings import Settings
@@ -86,6 +87,7 @@ def resolve_strategy(loaded: LoadedConfig, module: nn.Module) -> Strategy:
         expert_load=config.memory.expert_load,
         device=planned_device(config.cluster),
         moments=len(moment_kinds(asdict(config.optimizer))),
+        muon=resolve_muon(files, loaded, tree),
         background_saves=wants_background(asdict(config.checkpoint)),
         budget=resolve_budget(config),
         budget_is_implied=config.memory.budget is None and config.memory.recompute == "auto",

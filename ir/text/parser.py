@@ -110,8 +110,9 @@ def _single(tree: Node, kind: str) -> Node | None:
 
 def _graph(tree: Node) -> Graph:
     parameters: dict[str, Parameter] = {}
-    for role, name, type in (node.children for node in _all(tree, "parameter")):
-        declare(parameters, name, Parameter(read_name(name), read_type(type), role.value))
+    for role, name, type, steps in (node.children for node in _all(tree, "parameter")):
+        parameter = Parameter(read_name(name), read_type(type), role.value, int(steps or 0))
+        declare(parameters, name, parameter)
     blocks: dict[str, Block] = {}
     for name, *phases in (node.children for node in _all(tree, "block")):
         declare(blocks, name, _block(read_name(name), phases))

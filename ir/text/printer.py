@@ -68,7 +68,11 @@ _recurring_record = lru_cache(maxsize=2**16)(_record)
 def _graph(graph: Graph, origins: bool) -> Iterator[Lines]:
     if graph.mesh.axes:
         yield [" ".join(["mesh", *(f"{spell(axis)}={size}" for axis, size in graph.mesh.sizes)])]
-    yield [f"{p.role} {spell(p.name)}: {format_type(p.type)}" for p in graph.parameters.values()]
+    yield [
+        f"{p.role} {spell(p.name)}: {format_type(p.type)}"
+        + f" muon {p.muon_steps}" * (p.muon_steps > 0)
+        for p in graph.parameters.values()
+    ]
     if graph.constants.inputs or graph.constants.ops or graph.constants.outputs:
         yield _BlockPrinter(origins).region("constants", graph.constants)
     for block in graph.blocks.values():

@@ -23,6 +23,9 @@ def verify_graph(graph: Graph) -> None:
             _verify_loop(block, phase)
         verify_in_flight(block)
     _verify_chain(graph)
+    for matrix in (each for each in graph.parameters.values() if each.muon_steps):
+        is_steppable = matrix.role == "trainable" and len(matrix.type.shape) > 1
+        _require(is_steppable, matrix.name, "Muon steps only trainable matrices")
     for call in graph.calls:
         _verify_bindings(graph, call)
 

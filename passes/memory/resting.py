@@ -7,6 +7,7 @@ import torch
 from shardwright.ir.extents import DISK_BLOCK, Staging, extent, offloaded
 from shardwright.ir.footprint import constants_bytes
 from shardwright.ir.graph import Graph
+from shardwright.ir.muon import moment_elements
 from shardwright.ir.program import Bucket, Program, Stage, has_gradients
 from shardwright.ir.strategy import DeviceKind
 from shardwright.passes.memory.usage import Usage, kind_on
@@ -54,7 +55,7 @@ def model_state(graph: Graph, bucket: Bucket, moments: int) -> Counter[str]:
         return held
 
     has_masters = size.dtype != torch.float32 or bucket.params == "none" != bucket.optimizer
-    state = has_masters * size.slice + moments * min(size.slice, size.trained)
+    state = has_masters * size.slice + moment_elements(graph, bucket, moments)
     held[kind_on(bucket.optimizer, "optimizer")] += state * _FP32
     gradients = size.slice if bucket.transient_grads else size.whole
     held[kind_on(bucket.optimizer, "gradients")] += gradients * _FP32

@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 
 from shardwright.ir.extents import ALIGNMENT, LARGEST_PAGE, extent, offloaded
+from shardwright.ir.muon import moment_elements
 from shardwright.ir.program import Program, Stage, has_gradients
 
 _FP32 = torch.float32.itemsize
@@ -21,7 +22,7 @@ def snapshot_bytes(program: Program, stage: Stage, moments: int) -> int:
         size, parameters = extent(graph, bucket), map(graph.parameters.get, bucket.parameters)
         largest = max((p.type.numel for p in parameters if p and p.role != "buffer"), default=0)
         holders = (index for index, held_there in enumerate(names) if bucket.name in held_there)
-        elements = size.slice + moments * min(size.slice, size.trained)
+        elements = size.slice + moment_elements(graph, bucket, moments)
         replicas = bucket.holders(graph.mesh) // size.owners, tuple(holders), bucket.experts
         held[replicas].append((elements, min(largest + ALIGNMENT, size.slice, LARGEST_PAGE)))
 

@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import torch
 
+from shardwright.ir import muon
 from shardwright.ir.extents import GLOO_INBOX, copied_elements, extent
 from shardwright.ir.footprint import Storage, footprints
 from shardwright.ir.graph import Phase
@@ -23,6 +24,7 @@ from shardwright.ir.program import (
     SumCopies,
     SumReplicas,
     SumTied,
+    Update,
     WaitExchange,
 )
 from shardwright.ir.strategy import DTYPES, DeviceKind
@@ -132,6 +134,9 @@ class Walk:
                 self._move_saved(instruction)
             case SumReplicas() | SumTied() | SumCopies():
                 return ledger.usage("communication", _FP32 * self._packed(instruction))
+            case Update():
+                scratch = (each.scratch for each in muon.rounds(self._graph, self._stage))
+                return ledger.usage("communication", muon.DTYPE.itemsize * max(scratch, default=0))
         return ledger.usage()
 
     def _compute(self, compute: Compute) -> Usage:

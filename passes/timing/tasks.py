@@ -34,6 +34,7 @@ from shardwright.ir.program import (
 from shardwright.ir.strategy import DeviceKind
 from shardwright.ir.transfers import Transfers, likeness, with_arrivals
 from shardwright.ir.unroll import place_of, unroll
+from shardwright.passes.timing.muon import orthogonalising
 from shardwright.passes.timing.network import Network
 from shardwright.passes.timing.operators import Work, region_work, waiting_for
 
@@ -125,6 +126,7 @@ class Pricing:
             case Update():
                 yield Meet("update", len(self._program.stages))
                 yield self._waiting(index, item)
+                yield orthogonalising(self._graph, stage, network)
                 yield from map(self._update, self._trained(stage))
 
     def _of_move(self, index: int, move: Move) -> Iterator[Task]:

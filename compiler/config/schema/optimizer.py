@@ -1,7 +1,7 @@
 """The update rule and its schedule."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from shardwright.compiler.config.schema.values import (
     Decay,
@@ -9,7 +9,10 @@ from shardwright.compiler.config.schema.values import (
     Natural,
     NonNegative,
     Positive,
+    Range,
 )
+
+MUON_MOMENTUM = 0.95
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +23,8 @@ class ParameterGroup:
     """Multiplies the learning rate."""
     weight_decay: NonNegative | None = None
     """None keeps the optimizer's."""
+    rule: Literal["muon", "adamw"] | None = None
+    """Under `muon`, what steps these matrices. None leaves it to the compiler."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +38,17 @@ class OptimizerConfig:
     eps: Positive = 1.0e-8
     """Added to Adam's denominator."""
     momentum: Decay = 0.0
-    """SGD's momentum."""
+    """SGD's or Muon's. Left out under Muon, it is `MUON_MOMENTUM`."""
+    nesterov: bool = True
+    """Whether Muon looks ahead."""
+    ns_steps: Annotated[int, Range(at_least=1, below=100)] = 5
+    """The steps of Muon's Newton-Schulz iteration."""
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    """Of that iteration's polynomial."""
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original"
+    """How a matrix's shape scales Muon's rate."""
+    muon_lr_scale: NonNegative = 1.0
+    """Muon's rate over AdamW's."""
     weight_decay: NonNegative = 0.0
     """Applies to the parameters that `weight_decay_on` names."""
     weight_decay_on: Literal["matrices", "all"] = "matrices"

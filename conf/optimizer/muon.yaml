@@ -1,0 +1,2 @@
+# Muon for hidden matrices, and AdamW for embeddings, heads and vectors.
+name: muon
