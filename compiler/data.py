@@ -50,6 +50,7 @@ def prepare_data(
     scratch: Path,
     folder: Path = Path(),
     prepared: Mapping[str, Any] = {},
+    decoder_start: int | None = None,
 ) -> PreparedData:
     """Put what the program needs in `scratch`, and open it there as the program will.
 
@@ -57,7 +58,7 @@ def prepare_data(
     part of the entry.
     """
     data, copies = config.data, scratch / dataset.FOLDER
-    _check_settings(data)
+    _check_settings(data, config.model.task)
     with as_user_errors("data.path", {copies: folder}):
         groups = _find(data.path, "data.path")
         held_out = [path for group in _find(config.eval.path, "eval.path") for path in group]
@@ -73,6 +74,7 @@ def prepare_data(
             "held_out": [names[path] for path in held_out],
             "end_of_text": texts.end_of_text,
             **prepared,
+            **texts.markers(decoder_start),
         }
         origin = name_files(paths) or "the built-in text"
         arguments = with_absolute_paths(data.dataset, folder.absolute())
@@ -94,7 +96,8 @@ def prepare_data(
             for source in (*sources.training, sources.held_out):
                 if isinstance(source, Corpus):
                     check_targets(source, data)
-        description = describe_data(origin, sources, opening.combine(sources, settings), data)
+            description = describe_data(origin, sources, opening.combine(sources, settings), data)
+        texts.warn_of_guesses(sources)
         _check_and_index([*sources.training, sources.held_out], scratch)
     if set(map(Path.resolve, paths)) & set(map(Path.resolve, held_out)):
         texts.warnings.append("eval.path names a file that is also trained on")
@@ -119,17 +122,20 @@ def as_user_errors(key: str, originals: dict[Path, Path] | None = None) -> Itera
         raise UserError(error.message, at=at, key=key, note=error.note, help=error.help) from None
 
 
-def _check_settings(data: DataConfig) -> None:
+def _check_settings(data: DataConfig, task: str) -> None:
     if data.dataset is not None and data.path is not None:
         message = "`data.path` and `data.dataset` both name the data"
         raise UserError(message, key="data.dataset", help="keep one of them")
+    if data.dataset is not None and task in ("masked_lm", "seq2seq"):
+        message = f"`data.dataset` is not supported yet with `model.task={task}`"
+        raise UserError(message, key="data.dataset", help="give files in `data.path`")
     if data.dataset is not None and data.overlong == "drop":
         raise UserError(
             "`data.overlong=drop` would have to read all of `data.dataset` before the first step",
             key="data.overlong",
             help="leave the long items out of the dataset, or use `truncate`",
         )
-    if data.end_of_text is not None and not data.mask_documents:
+    if data.end_of_text is not None and not data.mask_documents and task == "causal_lm":
         message = "`data.end_of_text` has no effect with `data.mask_documents=false`"
         raise UserError(message, key="data.end_of_text", help="leave it out")
 

@@ -20,7 +20,7 @@ def is_counted_whole(corpus: Corpus, data: DataConfig) -> bool:
 def count_targets(corpus: Corpus, data: DataConfig) -> int:
     if corpus.tokens > COUNT_LIMIT or (data.pack and data.overlong == "split"):
         return sum(file.mask.counted if file.mask else len(file.tokens) for file in corpus.files)
-    return sum(_count_kept(file, corpus.seq_len + 1, data) for file in corpus.files)
+    return sum(_count_kept(file, corpus, data) for file in corpus.files)
 
 
 def check_targets(corpus: Corpus, data: DataConfig) -> None:
@@ -36,9 +36,9 @@ def check_targets(corpus: Corpus, data: DataConfig) -> None:
     )
 
 
-def _count_kept(file: TokenFile, longest: int, data: DataConfig) -> int:
+def _count_kept(file: TokenFile, corpus: Corpus, data: DataConfig) -> int:
     assert file.index is not None
-    total = 0
+    total, longest = 0, corpus.longest
     for first in range(0, file.index.documents, BLOCK):
         bounds = file.index.bounds(first, first + BLOCK)
         starts, lengths = bounds[:-1] - bounds[0], np.diff(bounds)
@@ -46,7 +46,7 @@ def _count_kept(file: TokenFile, longest: int, data: DataConfig) -> int:
             lengths = np.where(lengths > longest, longest * (data.overlong == "truncate"), lengths)
         stops = starts + lengths
         if not data.pack:  # A sample's first token is no target.
-            starts = np.minimum(starts + 1, stops)
+            starts = np.minimum(starts + corpus.overlap, stops)
         if file.mask:
             counting = np.flatnonzero(file.mask.counts(int(bounds[0]), int(bounds[-1])))
             starts, stops = counting.searchsorted(starts), counting.searchsorted(stops)

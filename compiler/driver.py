@@ -77,6 +77,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
             config,
             vocab=objective.vocab,
             model_tokenizer=model.tokenizer,
+            decoder_start=model.decoder_start,
             scratch=Path(scratch),
             folder=loaded.folder,
             prepared=objective.prepared,

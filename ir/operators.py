@@ -21,6 +21,9 @@ DOCUMENT_FIELDS = frozenset({"documents", "positions"})
 TOKEN_FIELDS = frozenset({"ids", "targets", *DOCUMENT_FIELDS})
 """The fields that a micro-batch has as attributes. It gives any other as `batch[name]`."""
 
+PADDING_FIELDS = frozenset({"attention_mask", "decoder_attention_mask"})
+"""Of a micro-batch with padded samples: which positions hold a token."""
+
 CONVERSIONS: dict[tuple[object, object], str] = {
     (REPLICATE, COPY): "copy_to",
     (PARTIAL, REPLICATE): "all_reduce",

@@ -43,10 +43,9 @@ def static_values(region: Region) -> set[Value]:
 
 
 def token_free_values(region: Region) -> set[Value]:
-    """The static values, and those that also depend on where the batch's documents begin."""
-    return derived_from(
-        region, lambda op: op.kind != "batch" or op.args[0] in operators.DOCUMENT_FIELDS
-    )
+    """The static values, and those that also depend on where documents and padding begin."""
+    fields = operators.DOCUMENT_FIELDS | operators.PADDING_FIELDS
+    return derived_from(region, lambda op: op.kind != "batch" or op.args[0] in fields)
 
 
 def passes_gradient(op: Op) -> bool:

@@ -17,11 +17,14 @@ def main(prog: str, argv: list[str]) -> int:
     add("--tokenizer", required=True, metavar="T", help="a hub name or a folder")
     add("--out", required=True, metavar="PREFIX", help="the files' path, without a suffix")
     add("--field", metavar="NAME", help="default: messages, prompt and completion, or text")
+    add("--target-field", metavar="NAME", help="write pairs for seq2seq; --field is the source")
     add("--chat-template", action="store_true", help="make prompts and completions chat turns")
     add("--workers", type=int, metavar="N", help="default: one for each core")
     arguments = parser.parse_intermixed_args(argv)
     if arguments.workers is not None and arguments.workers < 1:
         parser.error(f"--workers must be 1 or more, not {arguments.workers}")
+    if arguments.target_field and arguments.chat_template:
+        parser.error("--target-field writes pairs, to which --chat-template does not apply")
     if os.path.basename(arguments.out) in ("", ".", ".."):
         parser.error(f"--out needs a name, such as {os.path.join(arguments.out, 'train')}")
 
@@ -53,14 +56,18 @@ def _write(arguments: argparse.Namespace, prefix: Path) -> None:
     for path in filter(is_token_file, sources):
         message = f"`{path.name}` holds tokens already"
         raise UserError(message, at=Location(str(path)), help="give it as data.path")
-    for flag, value in (("--field", arguments.field), ("--chat-template", arguments.chat_template)):
-        if value and not any(map(tokenise.holds_records, sources)):
+    for flag in ("--field", "--target-field", "--chat-template"):
+        if getattr(arguments, flag[2:].replace("-", "_")) and not any(
+            map(tokenise.holds_records, sources)
+        ):
             help = "leave it out, or give JSON Lines or Parquet"
             raise UserError(f"{flag} has no effect on plain text", key=flag, help=help)
 
     name = os.path.expanduser(arguments.tokenizer)
     tokenizer = tokenise.load_tokenizer(name, arguments.tokenizer, "--tokenizer")
-    recipe = tokenise.Recipe(tokenizer, arguments.field, arguments.chat_template)
+    field, target = arguments.field, arguments.target_field
+    pairs = tokenise.pair_fields(field, target) if target else ()
+    recipe = tokenise.Recipe(tokenizer, field, arguments.chat_template, pairs)
     size, workers = tokenizer.size, arguments.workers
     with tokenise.PairWriter(prefix, size) as writer, tokenise.progress_bar(sources) as bar:
         tokenise.tokenise(sources, recipe, writer, vocab=size, progress=bar.update, workers=workers)

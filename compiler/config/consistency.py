@@ -22,6 +22,16 @@ _SPELLINGS = {
     "the lowest rate": ("min_lr", "min_lr_ratio"),
 }
 
+_ONLY_FOR_TASKS = {
+    **dict.fromkeys(
+        ["data.mask_rate", "data.mask_span", "data.mask_token"], ("masked_lm", "seq2seq")
+    ),
+    **dict.fromkeys(["train.decoder_seq_len", "data.target_field"], ("seq2seq",)),
+    **dict.fromkeys(
+        ["data.mask_documents", "data.chat_template", "train.balance_loss"], ("causal_lm",)
+    ),
+}
+
 _INSTEAD = {
     ("model.args", "model.hf"): "change a Hugging Face model with `model.config`",
     ("model.args", "model.module"): "give a module's arguments beside its `_target_`",
@@ -57,7 +67,7 @@ def without_replaced_model(before: Node, after: Node, defaults: Node) -> Node:
 
 def check_consistency(config: Config, tree: Node) -> None:
     """Checks the keys that no statement can set. `compiler/strategy` checks the others."""
-    checks = _check_model, _check_custom_task, _check_balance, _check_optimizer, _check_precision
+    checks = _check_model, _check_custom_task, _check_task, _check_optimizer, _check_precision
     for check in (*checks, _check_recompute, _check_eval, _check_checkpoint, _check_size):
         check(_Given(config, tree))
 
@@ -109,11 +119,13 @@ def _check_custom_task(given: _Given) -> None:
         raise given.error("`model.task=custom` needs your own Dataset", "model.task", help=help)
 
 
-def _check_balance(given: _Given) -> None:
-    key, task = "train.balance_loss", "model.task"
-    if given.changed(key) and given.changed(task):
-        message = f"`{key}` is taken over the targets of a causal language model"
-        raise given.error(message, key, task, help=f"remove the setting (`~{key}`)")
+def _check_task(given: _Given) -> None:
+    task = given.config.model.task
+    for key, tasks in _ONLY_FOR_TASKS.items():
+        if given.changed(key) and task not in tasks:
+            message = f"`{key}` does not apply to `model.task={task}`"
+            help = f"set `model.task` to {either(tasks)}, or remove the setting (`~{key}`)"
+            raise given.error(message, key, "model.task", help=help)
 
 
 def _check_optimizer(given: _Given) -> None:
@@ -181,8 +193,11 @@ def _check_checkpoint(given: _Given) -> None:
 
 def _check_size(given: _Given) -> None:
     train = given.config.train
-    if train.micro_batch * train.seq_len > TOKENS.most:
-        keys = ["train.seq_len", "train.micro_batch"]
+    length = (
+        "train.decoder_seq_len" if (train.decoder_seq_len or 0) > train.seq_len else "train.seq_len"
+    )
+    if train.micro_batch * value_of(given.config, length) > TOKENS.most:
+        keys = [length, "train.micro_batch"]
         key = max(keys, key=lambda each: value_of(given.config, each))
         raise TOKENS.error("a micro-batch", key=key, at=given.places(*keys), help=f"lower `{key}`")
 

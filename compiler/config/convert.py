@@ -12,7 +12,6 @@ from shardwright.compiler.config.keys import KEY_TYPES, SECTIONS, either, field_
 from shardwright.compiler.config.nodes import Node, absolute, join, shown
 from shardwright.compiler.config.schema import Bytes, Config, PathKind, Range
 from shardwright.compiler.config.sizes import SizeError, parse_size
-from shardwright.compiler.config.support import DEFAULT_ONLY, WORKING_VALUES, refuse_unsupported
 from shardwright.ir.diagnostics import Location, UserError, nearest
 
 _NOUNS = {
@@ -43,7 +42,7 @@ def unknown_key(key: str, at: Location | None, names: Any = ()) -> UserError:
     known = [*SECTIONS, *KEY_TYPES]
     siblings = [k.rpartition(".")[2] for k in known if k.rpartition(".")[0] == section]
     siblings = list(names) or siblings
-    misplaced = [k for k in known if k.rpartition(".")[2] == name and k not in DEFAULT_ONLY]
+    misplaced = [k for k in known if k.rpartition(".")[2] == name]
     if match := nearest(name, siblings):
         help = f"did you mean `{join(section, match)}`?"
     elif len(misplaced) == 1 or (misplaced and siblings):
@@ -51,14 +50,11 @@ def unknown_key(key: str, at: Location | None, names: Any = ()) -> UserError:
     elif not siblings and (match := nearest(key, known)):
         help = f"did you mean `{match}`?"
     else:
-        working = [s for s in siblings or SECTIONS if join(section, s) not in DEFAULT_ONLY]
-        help = f"choose from {either(working)}" if working else "leave it out"
+        help = f"choose from {either(list(siblings or SECTIONS))}"
     return UserError(f"unknown key `{key}`", at=at, help=help)
 
 
 def _convert(node: Node, hint: Any, key: str) -> Any:
-    if key in DEFAULT_ONLY:
-        refuse_unsupported(key, _number(node.value) or node.plain(), node.origin.at)
     nullable = False
     if get_origin(hint) in (Union, types.UnionType):
         options = [option for option in get_args(hint) if option is not types.NoneType]
@@ -121,13 +117,11 @@ def _choice(node: Node, choices: tuple[Any, ...], key: str) -> Any:
     if isinstance(value, str):
         value = {fold(choice): choice for choice in choices}.get(fold(value), value)
     if value not in choices:
-        working = WORKING_VALUES.get(key, choices)
         word = spell(node.plain()).lower()
-        match = _SYNONYMS[word] if _SYNONYMS.get(word) in working else None
-        match = match or nearest(word, map(str, working))
+        match = _SYNONYMS[word] if _SYNONYMS.get(word) in choices else None
+        match = match or nearest(word, map(str, choices))
         help = f"did you mean `{match}`?" if match else None
-        raise node.error(f"`{key}` must be {either(working)}, not {_found(node)}", key, help=help)
-    refuse_unsupported(key, value, node.origin.at)
+        raise node.error(f"`{key}` must be {either(choices)}, not {_found(node)}", key, help=help)
     return value
 
 

@@ -16,6 +16,7 @@ from shardwright.compiler.dsl.values import (
     Integer,
     OptionalNumber,
     OptionalSize,
+    OptionalTensor,
     Positive,
     Probability,
     Size,
@@ -40,6 +41,7 @@ def attention(
     dropout: Probability = 0,
     scale: OptionalNumber = None,
     alibi: Flag = False,
+    mask: OptionalTensor = None,
     *,
     training: bool,
 ) -> Tensor:
@@ -58,17 +60,35 @@ def attention(
             f"the heads of q have {q.shape[-1]} features, but those of k have {k.shape[-1]}",
             help=f"with kv_heads={kv_heads}, give k {kv_heads * q.shape[-1]} features",
         )
+    bias = _alibi(q, k, causal) if alibi else None
+    if mask is not None:
+        bias = _without_padding(bias, mask, q, k, causal)
     mixed = F.scaled_dot_product_attention(
         q,
         k,
         v,
-        attn_mask=_alibi(q, k, causal) if alibi else None,
+        attn_mask=bias,
         dropout_p=float(dropout) if training else 0.0,
-        is_causal=causal and not alibi,  # PyTorch takes one or the other
+        is_causal=causal and bias is None,  # PyTorch takes one or the other
         scale=scale,
         enable_gqa=kv_heads != heads,
     )
     return mixed.transpose(1, 2).flatten(2)
+
+
+def _without_padding(
+    bias: Tensor | None, mask: Tensor, q: Tensor, k: Tensor, causal: bool
+) -> Tensor:
+    if mask.shape != (wanted := (k.shape[0], k.shape[2])):
+        raise UserError(f"the mask has shape {list(mask.shape)}, but the keys need {list(wanted)}")
+    allowed = (mask != 0)[:, None, None, :]
+    if bias is not None:
+        return torch.where(allowed, bias, -torch.inf)
+    if causal:
+        return (
+            allowed & torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+        )
+    return allowed
 
 
 def _alibi(q: Tensor, k: Tensor, causal: bool) -> Tensor:

@@ -35,12 +35,10 @@ def build_model(spec: str, args: Mapping[str, Any]) -> nn.Module:
         model = _ModuleBuilder(definitions, name, callers=()).build(args)
     except RecursionError:
         raise source.error(f"`{name}` is nested too deeply to build", name) from None
-    if len(model._inputs) != 1 or model._results is not None:
+    if model._results is not None:
         members = definitions.nodes[name].children[2:]
         (forward,) = (node for node in members if node.data == "forward")
-        raise source.error(
-            "a model's `forward` must take token ids and return logits, one tensor each", forward
-        )
+        raise source.error("a model's `forward` must return one tensor: its logits", forward)
     return model
 
 

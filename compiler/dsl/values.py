@@ -70,6 +70,7 @@ Probability = Annotated[float, PROBABILITY]
 Integer = Annotated[int, INTEGER]
 Size = Annotated[int, SIZE]
 OptionalNumber = Annotated[float | None, NUMBER.or_none()]
+OptionalTensor = Annotated[Tensor | None, TENSOR.or_none()]
 OptionalSize = Annotated[int | None, SIZE.or_none()]
 
 LITERALS = {"true": True, "false": False, "none": None}

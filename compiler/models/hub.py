@@ -24,6 +24,7 @@ _COMPANIONS = (
     "chat_template.json",
     "generation_config.json",
     "merges.txt",
+    "preprocessor_config.json",
     "sentencepiece.bpe.model",
     "special_tokens_map.json",
     "tekken.json",

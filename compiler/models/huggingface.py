@@ -1,4 +1,4 @@
-"""A causal language model from transformers, as its own class builds it."""
+"""A model from transformers, as its own class builds it."""
 
 import copy
 import inspect
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -20,6 +20,9 @@ from shardwright.backends.runtime.kinds import is_whole_float
 from shardwright.compiler.config.limits import LAYERS
 from shardwright.compiler.config.schema import ModelConfig
 from shardwright.compiler.models import hub
+from shardwright.compiler.models.auto import choose_class
+from shardwright.compiler.models.inputs import INPUTS
+from shardwright.compiler.models.padding import unread_padding
 from shardwright.compiler.models.recorder import record_construction
 from shardwright.compiler.models.source import Constructed
 from shardwright.compiler.models.stacked import stack_keys, stacking_patterns
@@ -41,15 +44,12 @@ def construct_huggingface(settings: ModelConfig, tokenizer: str | None = None) -
     assert settings.hf is not None
     folder = hub.fetch_description(settings.hf)
     config = _read_config(folder / "config.json", settings.config)
-    # Imported before recording starts, so that tensors at the file's top level are real.
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class, build = choose_class(config, settings.task)
     try:
         # transformers chooses sdpa attention wherever the class has it. `check` runs the
         # experts' own loop, which takes any size and dtype.
         with record_construction() as tape:
-            module = AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, trust_remote_code=False, experts_implementation="eager"
-            )
+            module = build(config, dtype=torch.float32, experts_implementation="eager")
     except Exception as error:
         key = "model.config" if settings.config else "model.hf"
         raise UserError(f"cannot construct `{model_class.__name__}`: {error}", key=key) from error
@@ -61,6 +61,12 @@ def construct_huggingface(settings: ModelConfig, tokenizer: str | None = None) -
     takes_cache = "use_cache" in inspect.signature(module.forward).parameters
     options = {"use_cache": False} if takes_cache else {}
 
+    def forward(*inputs: torch.Tensor, **named: torch.Tensor) -> object:
+        if settings.task in INPUTS:
+            inputs, named = (), dict(zip(INPUTS[settings.task], inputs, strict=True))
+        with unread_padding():
+            return module(*inputs, **named, **options)
+
     needs_weights = settings.pretrained and not settings.weights
     if needs_weights:
         hub.fetch_weights(settings.hf, folder)
@@ -69,11 +75,12 @@ def construct_huggingface(settings: ModelConfig, tokenizer: str | None = None) -
         name=folder.name if Path(settings.hf).is_dir() else settings.hf,
         module=module,
         tape=tape,
-        forward=lambda ids: module(input_ids=ids, **options),
+        forward=forward,
         weights=folder if needs_weights else None,
         rename=partial(_rename, module, "model.hf" if needs_weights else "model.weights"),
         tokenizer=folder if hub.has_tokenizer(folder) else None,
         max_positions=positions if isinstance(positions, int) and positions > 0 else None,
+        decoder_start=getattr(module.config, "decoder_start_token_id", None),
         export_files=export_files,
     )
 
@@ -94,8 +101,6 @@ def _read_config(file: Path, overrides: Mapping[str, Any]) -> Any:
         )
     config_class = CONFIG_MAPPING[model_type]
     composite = _composite_of(config_class, values.get("architectures") or ())
-    if config_class not in MODEL_FOR_CAUSAL_LM_MAPPING and composite is None:
-        raise UserError(f"`{model_type}` is not a causal language model", key="model.hf")
     if values.get("quantization_config"):
         raise UserError(
             "a quantised model cannot be trained",

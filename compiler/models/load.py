@@ -17,6 +17,7 @@ from torch.nn.modules.module import (
 
 from shardwright.compiler.config.limits import MEMBERS
 from shardwright.compiler.config.schema import ModelConfig
+from shardwright.compiler.models.inputs import calling
 from shardwright.compiler.models.recorder import record_construction
 from shardwright.compiler.models.saved import match_weights
 from shardwright.compiler.models.source import Constructed
@@ -49,6 +50,8 @@ class Model:
     tokenizer: str | None
     """The folder of its tokenizer."""
     max_positions: int | None
+    decoder_start: int | None = None
+    """The first token that its decoder is given, if it says."""
     buffer_values: dict[str, torch.Tensor]
     """The real values of its buffers, under each of their names."""
     entries: dict[str, dict[str, Any]]
@@ -79,7 +82,7 @@ def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) 
     move_to_meta(module, tensors)
     module.train()
 
-    forward = built.forward
+    forward = built.forward if config.hf else calling(built.forward, module, config.task)
     return Model(
         name=built.name,
         module=module,
@@ -88,6 +91,7 @@ def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) 
         pretrained=saved is not None,
         tokenizer=str(built.tokenizer) if built.tokenizer else None,
         max_positions=built.max_positions,
+        decoder_start=built.decoder_start,
         buffer_values={
             name: starting.buffer_values[named.name]
             for named in tensors

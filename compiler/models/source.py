@@ -23,5 +23,6 @@ class Constructed:
     """From the keys of a weights file, a map of the model's names to them."""
     tokenizer: Path | None = None
     max_positions: int | None = None
+    decoder_start: int | None = None
     export_files: dict[str, bytes] = field(default_factory=dict)
     """What an export needs beside the weights."""

@@ -145,7 +145,9 @@ class Space:
             shards = dp * cp % (group or 1) == 0 and (dp * cp > 1 or not self._shards_parts)
             if not idle and dp in self._choices("parallel.dp", [dp] * shards):
                 eps = self._choices("parallel.ep", divisors(self._experts))
-                yield from (Mesh.of(dp=dp, tp=tp, pp=pp, cp=cp, ep=ep) for ep in eps if dp % ep == 0)
+                yield from (
+                    Mesh.of(dp=dp, tp=tp, pp=pp, cp=cp, ep=ep) for ep in eps if dp % ep == 0
+                )
 
     def _pipelines(self, mesh: Mesh) -> list[tuple[str, int]]:
         """Each schedule, with its chunks."""

@@ -5,7 +5,6 @@ from typing import Any
 
 from shardwright.compiler.config import LoadedConfig
 from shardwright.compiler.config.keys import spell, value_of
-from shardwright.compiler.config.support import refuse_unsupported
 from shardwright.compiler.dsl.patterns import ModuleTree, Pattern
 from shardwright.compiler.dsl.statements import Setting
 from shardwright.ir.diagnostics import Location, UserError
@@ -29,8 +28,6 @@ class Settings:
             # A null leaves the choice open, so it contradicts nothing.
             if loaded.source(setting.key) == "file" and configured.value is not None:
                 _check_agreement(configured, setting)
-        for key in self._stated:
-            refuse_unsupported(key, self[key], self._setting(key).at)
 
     def __getitem__(self, key: str) -> Any:
         return self._setting(key).value

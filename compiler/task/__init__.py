@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwright.compiler.config.schema import Config
 from shardwright.compiler.task.base import Fields, Objective, Task
+from shardwright.compiler.task.corrupted import masked_lm, seq2seq
 from shardwright.compiler.task.custom import custom, read_sample
 from shardwright.compiler.task.tokens import TokenTask, causal_lm, vocabulary, with_loss
 
@@ -25,6 +26,8 @@ __all__ = [
 TASKS: dict[str, Callable[[Mapping[str, Any]], Task]] = {
     "causal_lm": causal_lm,
     "custom": custom,
+    "masked_lm": masked_lm,
+    "seq2seq": seq2seq,
 }
 """Each value of `model.task`, made from a program's settings."""
 

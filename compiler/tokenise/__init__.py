@@ -2,7 +2,7 @@
 
 from shardwright.compiler.tokenise.pipeline import progress_bar, tokenise
 from shardwright.compiler.tokenise.reading import holds_records
-from shardwright.compiler.tokenise.records import Recipe
+from shardwright.compiler.tokenise.records import Recipe, pair_fields
 from shardwright.compiler.tokenise.tokenizer import Bytes, Tokenizer, load_tokenizer
 from shardwright.compiler.tokenise.writer import BareWriter, PairWriter
 
@@ -14,6 +14,7 @@ __all__ = [
     "Tokenizer",
     "holds_records",
     "load_tokenizer",
+    "pair_fields",
     "progress_bar",
     "tokenise",
 ]

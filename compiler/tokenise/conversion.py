@@ -2,15 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 from shardwright.backends.runtime.data import opening
+from shardwright.backends.runtime.data.corrupted import Pairs
 from shardwright.backends.runtime.data.formats import is_token_file, open_tokens
+from shardwright.backends.runtime.data.makers import MAKERS
+from shardwright.backends.runtime.data.tokens import Corpus
 from shardwright.backends.runtime.errors import UsageError, counted
 from shardwright.compiler import tokenise
 from shardwright.compiler.config.schema import Config
 from shardwright.compiler.text import Progress
+from shardwright.compiler.tokenise.markers import find_markers
 from shardwright.compiler.tokenise.tokenizer import BYTE_VALUES
 from shardwright.ir.diagnostics import UserError
 
@@ -23,6 +29,7 @@ class Conversion:
     ) -> None:
         self._config, self._data, self._vocab, self._scratch = config, config.data, vocab, scratch
         self._source = config.data.tokenizer or model_tokenizer
+        self._hides = config.model.task in MAKERS
         self.tokenizer: tokenise.Tokenizer = tokenise.Bytes()
         self.end_of_text: int | None = None
         self.written: dict[Path | None, Path] = {}
@@ -32,7 +39,7 @@ class Conversion:
         """The token file for each path, as settings.json names it. None is the built-in text."""
         texts = [path for path in dict.fromkeys(paths) if not is_token_file(path)]
         records = set(filter(tokenise.holds_records, texts))
-        for name in ("field", "chat_template"):
+        for name in ("field", "target_field", "chat_template"):
             if getattr(self._data, name) and not records:
                 message = f"`data.{name}` has no effect, since no data is JSON Lines or Parquet"
                 raise UserError(message, key=f"data.{name}", help="leave it out")
@@ -48,6 +55,31 @@ class Conversion:
             path: str(token.relative_to(self._scratch)) for path, token in self.written.items()
         }
         return {path: str(path) for path in paths} | names
+
+    def markers(self, decoder_start: int | None) -> dict[str, Any]:
+        """For settings.json, if the task needs them."""
+        if not self._hides:
+            return {}
+        found = find_markers(
+            self._config, self.tokenizer, self._vocab, decoder_start, self._scratch
+        )
+        return {"markers": asdict(found)}
+
+    def warn_of_guesses(self, sources: opening.Sources) -> None:
+        """Only bytes are known to leave the vocabulary's last tokens unused."""
+        corpora = [
+            s for s in sources.training if isinstance(s, Corpus) and not isinstance(s, Pairs)
+        ]
+        if not (sources.maker and corpora) or self._source or self._data.mask_token is not None:
+            return
+        masks = sources.maker.markers.masks
+        are_bytes = {path for c in corpora for path in c.paths} <= set(self.written.values())
+        if not are_bytes or masks[-1] < BYTE_VALUES:
+            self.warnings.append(
+                f"with no tokenizer, token {masks[0]} stands for what is hidden"
+                + ", as do those below it" * (len(masks) > 1)
+                + "; set data.tokenizer or data.mask_token"
+            )
 
     @contextmanager
     def blaming_the_text(self) -> Iterator[None]:
@@ -66,7 +98,8 @@ class Conversion:
             message = f"`data.end_of_text` is beyond the vocabulary of {vocab}"
             raise UserError(message, key="data.end_of_text", help="give the tokenizer's own token")
         seeks_end = data.mask_documents and data.end_of_text is None
-        if not (texts or (seeks_end and not all(open_tokens(path).index for path in token_files))):
+        seeks_end = seeks_end and not all(open_tokens(path).index for path in token_files)
+        if not (texts or seeks_end or self._hides):
             if data.tokenizer and not model.hf:  # Otherwise it is exported with the model.
                 self.warnings.append(
                     "data.tokenizer is not used, since the data is tokenised already"
@@ -87,7 +120,11 @@ class Conversion:
 
     def _write(self, source: Path | None, indexed: bool, progress: Progress) -> None:
         prefix = self._scratch / opening.FOLDER / f"tokens-{len(self.written)}"
-        recipe = tokenise.Recipe(self.tokenizer, self._data.field, self._data.chat_template)
+        data, takes_pairs = self._data, self._config.model.task == "seq2seq"
+        pairs = tokenise.pair_fields(data.field, data.target_field) if takes_pairs else ()
+        recipe = tokenise.Recipe(
+            self.tokenizer, data.field, data.chat_template, pairs, data.end_of_text
+        )
         text = source or [topics[name] for name in sorted(topics)]
         kind = tokenise.PairWriter if indexed else tokenise.BareWriter
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwright.backends.runtime.data.formats import PARQUET, read_head, unsupported_format
 from shardwright.compiler.text import Progress, decode, read_text
-from shardwright.compiler.tokenise.records import Recipe, missing_field
+from shardwright.compiler.tokenise.records import Recipe
 from shardwright.ir.diagnostics import Location, UserError
 
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -96,8 +96,7 @@ def _rows(path: Path, recipe: Recipe, progress: Progress) -> Iterator[list[dict[
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
             names = table.schema_arrow.names
             columns = [name for name in recipe.columns if name in names]
-            if not recipe.finds_text(columns):
-                missing = missing_field(recipe.field, names)
+            if missing := recipe.missing(names):
                 raise UserError(missing.message, at=at, note=missing.note, help=missing.help)
             bytes_per_row = path.stat().st_size / max(table.metadata.num_rows, 1)
             for batch in table.iter_batches(_ROWS, columns=columns, use_threads=False):

@@ -1,7 +1,9 @@
 """The two ways from text to tokens: a Hugging Face tokenizer, or one token for each byte."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,24 @@ class BadRecord(UserError):
     """Whoever knows the record's file and line adds them."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Specials:
+    """The tokens of a tokenizer that are not plain text."""
+
+    taken: int = 0
+    """The tokens below this have a meaning. 0 if that is not known."""
+    before: Sequence[int] = ()
+    after: Sequence[int] = ()
+    """It puts these two around a text."""
+    all: Sequence[int] = ()
+    pad: int | None = None
+    mask: Sequence[int] = ()
+    """One or none."""
+    sentinels: Sequence[int] = ()
+    pieces: Sequence[int] = ()
+    """WordPiece's tokens that go on with a word, such as `##ing`."""
+
+
 class Tokenizer(ABC):
     name: str
     size: int
@@ -30,6 +50,13 @@ class Tokenizer(ABC):
     @abstractmethod
     def mark(self, text: str, spans: Spans, *, special: bool) -> tuple[np.ndarray, np.ndarray]:
         """The tokens, and whether each has a character in one of `spans`."""
+
+    def encode_target(self, text: str) -> np.ndarray:
+        """As a decoder is to write it, which some tokenizers spell otherwise than a source."""
+        return self.encode(text, special=True)
+
+    def specials(self) -> Specials:
+        return Specials()
 
     def render(self, messages: list[Message], *, prompt: bool = False, tools: Any = None) -> str:
         """A chat as text. With `prompt`, it ends where the assistant's next answer begins."""
@@ -90,6 +117,28 @@ class _HuggingFace(Tokenizer):
             raise BadRecord(
                 f"the chat template refuses the record: {error}", help="correct or remove it"
             ) from error
+
+    def encode_target(self, text: str) -> np.ndarray:
+        return np.array(self._tokenizer(text_target=text, verbose=False)["input_ids"], np.int64)
+
+    def specials(self) -> Specials:
+        tokenizer, vocabulary = self._tokenizer, self._tokenizer.get_vocab()
+        framed = self._call("a", True, return_special_tokens_mask=True)
+        tokens, is_added = framed["input_ids"], framed["special_tokens_mask"]
+        numbered = (re.fullmatch(r"<extra_id_(\d+)>", token) for token in vocabulary)
+        sentinels = {int(found[1]): vocabulary[found[0]] for found in numbered if found}
+        model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+        prefix = getattr(model, "continuing_subword_prefix", None)
+        return Specials(
+            taken=self.size,
+            before=tokens[: is_added.index(0)],
+            after=tokens[len(tokens) - is_added[::-1].index(0) :],
+            all=sorted(set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}),
+            pad=tokenizer.pad_token_id,
+            mask=[] if tokenizer.mask_token_id is None else [tokenizer.mask_token_id],
+            sentinels=[sentinels[number] for number in sorted(sentinels)],
+            pieces=sorted(n for t, n in vocabulary.items() if prefix and t.startswith(prefix)),
+        )
 
     def _call(self, text: str, special: bool, **options: bool) -> Any:
         return self._tokenizer(

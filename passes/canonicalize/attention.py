@@ -7,7 +7,7 @@ import torch
 
 from shardwright.ir.builder import Builder
 from shardwright.ir.graph import DEVICE, Op, Value
-from shardwright.passes.canonicalize.spellings import reshape
+from shardwright.passes.canonicalize.spellings import reshape, scaled
 from shardwright.passes.dataflow import depends_on
 
 
@@ -19,8 +19,8 @@ def canonical_attention(b: Builder, op: Op, fuse: bool, trainable: Container[str
     fits = q.ndim == 4 and k.shape == v.shape and q.shape[0] == k.shape[0]
     # Fused kernels give no gradient for the mask.
     fits = fits and (mask is None or not depends_on(mask, b.producers, trainable))
-    if mask is not None and mask.dtype == torch.bool:
-        mask = _additive(b, mask, q.dtype)
+    if mask is not None:
+        mask = _additive(b, mask, q.dtype) if mask.dtype == torch.bool else _narrowed(b, mask)
     if not (fuse and fits and q.shape[1] % k.shape[1] == 0):
 
         def for_each_query(x: Value) -> Value:
@@ -41,6 +41,17 @@ def _additive(b: Builder, allowed: Value, dtype: torch.dtype) -> Value:
     return mask
 
 
+def _narrowed(b: Builder, mask: Value) -> Value:
+    """A mask laid over a bias of zeros, as in T5's cross-attention, need not have its shape."""
+    choice = b.made_by(mask, "where")
+    if choice is None or len(choice.args) != 3 or not b.made_by(choice.args[1], "zeros"):
+        return mask
+    allowed, zeros, hidden = choice.args
+    if isinstance(hidden, Value) or allowed.shape[-1:] != mask.shape[-1:]:
+        return mask
+    return b("where", allowed, b("zeros", allowed.shape, dtype=zeros.dtype, device=DEVICE), hidden)
+
+
 def _repeat_heads(b: Builder, x: Value, heads: int) -> Value:
     groups = heads // x.shape[-3]
     return x if groups == 1 else b("repeat_interleave", x, groups, x.ndim - 3)
@@ -55,7 +66,7 @@ def _attention_weights(
     dropout: float,
     scale: float,
 ) -> Value:
-    scores = b("mul", b("matmul", q, b("transpose", k, k.ndim - 2, k.ndim - 1)), scale)
+    scores = scaled(b, b("matmul", q, b("transpose", k, k.ndim - 2, k.ndim - 1)), scale)
     if causal:
         ones = b("ones", scores.shape[-2:], dtype=torch.bool, device=DEVICE)
         scores = b("add", scores, _additive(b, b("tril", ones, 0), q.dtype))

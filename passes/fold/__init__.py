@@ -9,6 +9,7 @@ from shardwright.ir.graph import CONSTANTS, Block, Call, Graph, Op, Region, Valu
 from shardwright.passes import dataflow
 from shardwright.passes.base import Pass
 from shardwright.passes.fold import scalars
+from shardwright.passes.fold.masks import with_own_masks
 from shardwright.passes.fold.names import name_values
 from shardwright.passes.fold.segments import Segment, find_segments
 from shardwright.passes.streams import number_streams
@@ -74,7 +75,7 @@ class _Trace:
         weights = {op.result: op.args[0] for op in flat.ops if op.kind == "weight"}
         parameters = {value: name for value, name in weights.items() if name not in buffers}
         ops = [op for op in flat.ops if op.kind not in operators.LEAVES]
-        self.segments = find_segments(ops, parameters, cuts)
+        self.segments = with_own_masks(find_segments(ops, parameters, cuts), flat, self.fixed)
         self.constants = self._hoist_constants()
         self.hoisted = set(self.constants.outputs)
 

@@ -16,6 +16,7 @@ from shardwright.passes.tensor.lower import Lowering
 from shardwright.passes.tensor.propagate import Demand, Propagator
 from shardwright.passes.tensor.search import Search
 from shardwright.passes.tensor.sequence import split_sequence
+from shardwright.passes.tensor.tables import find_tables, place_tables
 from shardwright.passes.tensor.user_rules import check_local_shapes
 from shardwright.passes.variants import with_blocks
 
@@ -45,6 +46,7 @@ class Tensor(Pass[Graph, Graph]):
         demands = {name: Demand(dims=allowed.get(name)) for name in parameters}
         split_block = cache(self._split_block)
         blocks: list[Block] = []
+        tables: tuple[bool, ...] = ()
         for call in graph.calls:
             weights = tuple(
                 (local, demands[name], name in shared)
@@ -53,7 +55,8 @@ class Tensor(Pass[Graph, Graph]):
             )
             given = blocks[-1].forward.outputs if blocks else ()
             inputs = tuple(value.type.placement(self.axis) for value in given)
-            blocks.append(split_block(graph.block_of(call), inputs, weights, ranks))
+            block, tables = split_block(graph.block_of(call), inputs, tables, weights, ranks)
+            blocks.append(block)
             for op in blocks[-1].forward.ops:
                 if op.kind == "weight":
                     name = call.weights[op.args[0]]
@@ -64,19 +67,27 @@ class Tensor(Pass[Graph, Graph]):
         return result
 
     def _split_block(
-        self, block: Block, inputs: tuple[Placement, ...], weights: Weights, ranks: int
-    ) -> Block:
+        self,
+        block: Block,
+        inputs: tuple[Placement, ...],
+        tables: tuple[bool, ...],
+        weights: Weights,
+        ranks: int,
+    ) -> tuple[Block, tuple[bool, ...]]:
+        """`tables` says which inputs follow from weights alone; the result, which outputs do."""
         body = detach_biases(block.forward)
         values = {op.args[0]: op.result for op in body.ops if op.kind == "weight"}
         demands = {values[local]: demand for local, demand, _ in weights}
         buffers = values.keys() - {local for local, _, _ in weights}
         plan = Propagator(body, dataflow.constant_values(body, buffers), demands, self.rules, ranks)
+        plan.tables = find_tables(body, inputs, tables)
         Search(plan).run()
         edges = split_sequence(plan, inputs) if self.sequence else {}
         shared = {values[local] for local, _, is_shared in weights if is_shared}
-        lowered = Lowering(plan, shared, self.axis).run(edges)
+        lowered = Lowering(plan, shared, self.axis).run({**edges, **place_tables(plan)})
         check_local_shapes(lowered, self.rules)
-        return Block(block.name, {"forward": attach_biases(lowered)})
+        tables = tuple(value in plan.tables for value in body.outputs)
+        return Block(block.name, {"forward": attach_biases(lowered)}), tables
 
     def _check_splits(self, graph: Graph, ranks: int) -> None:
         made = splits_made(graph, self.axis)

@@ -61,6 +61,8 @@ class Propagator:
             if not constants.issuperset(op.results) and (rule := find_rule(op, user_rules))
         }
         self.chosen: dict[Op, Split] = {}
+        self.tables: Mapping[Value, Placement | None] = {}
+        """The inputs and outputs that pass between calls as they are split; see `tables.py`."""
 
     def tensors(self, op: Op) -> Iterator[tuple[Value, Layout]]:
         rule = self.rules[op]
@@ -165,7 +167,10 @@ class Propagator:
                 reach.boundaries += reach.shards[value] != shard
             elif value not in self.constants:  # Each rank has a constant whole, and slices it.
                 reach.shards[value] = shard
-                reach.boundaries += (value in self.body.inputs) + (value in self.body.outputs)
+                if value in self.tables:
+                    reach.boundaries += self.tables[value] not in (None, shard)
+                else:
+                    reach.boundaries += (value in self.body.inputs) + (value in self.body.outputs)
                 source = self._source(value)
                 # Where a value is whole anyway, its other users gain nothing from a slice.
                 if source or value in self.demands:

@@ -17,7 +17,8 @@ _SEQUENCE_DIM = 1
 def split_sequence(plan: Propagator, inputs: Sequence[Placement]) -> dict[Value, Shard]:
     """Add to `plan.chosen`, and return the block's inputs and outputs that are split."""
     body, ranks = plan.body, plan.ranks
-    edges = {v: p for v, p in zip(body.inputs, inputs, strict=True) if isinstance(p, Shard)}
+    given = zip(body.inputs, inputs, strict=True)
+    edges = {v: p for v, p in given if isinstance(p, Shard) and v not in plan.tables}
     fields = [op.result for op in body.ops if op.kind == "batch"]
     fields += [op.result for op in body.ops if _takes_own_positions(op, fields)]
     tokens = {field: _by_position(field, ranks) for field in fields if field.ndim == 2}
@@ -32,7 +33,8 @@ def split_sequence(plan: Propagator, inputs: Sequence[Placement]) -> dict[Value,
     # First find which dimension of each output is the sequence, through all operators. Then
     # split only those that join an edge: elsewhere it would cost a gather to get there and back.
     located = plan.spread_from({**tokens, **edges}, keeps_positions).shards
-    edges |= {v: located[v] for v in body.outputs if v in located and v not in body.inputs}
+    made = (v for v in body.outputs if v not in body.inputs and v not in plan.tables)
+    edges |= {v: located[v] for v in made if v in located}
     if not (tokens or body.inputs):  # A picture, say, has positions only once it is embedded.
         edges = {v: _by_position(v, ranks) for v in body.outputs if v.ndim == 3}
     plan.chosen.update(plan.spread_from(edges, is_free).splits)

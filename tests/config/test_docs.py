@@ -6,17 +6,16 @@ import yaml
 
 from shardwright.compiler.config import load_configs
 from shardwright.compiler.config.keys import KEY_TYPES, default_of
-from shardwright.compiler.config.support import DEFAULT_ONLY
 
 DOCS = Path(__file__).parents[2] / "docs"
 REFERENCE = (DOCS / "config.md").read_text(encoding="utf-8")
 
 
-def test_the_reference_lists_exactly_the_working_keys_with_their_defaults():
+def test_the_reference_lists_exactly_the_keys_with_their_defaults():
     pages = (page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
     keys = "".join(page.partition("\n## Keys\n")[2].partition("\n## ")[0] for page in pages)
     rows = dict(re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", keys, re.MULTILINE))
-    assert set(rows) == set(KEY_TYPES) - set(DEFAULT_ONLY)
+    assert set(rows) == set(KEY_TYPES)
     del rows["out"]
     for key, text in rows.items():
         default = default_of(key)

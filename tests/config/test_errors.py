@@ -6,10 +6,8 @@ from pathlib import Path
 import pytest
 
 from shardwright.compiler.config import load_configs
-from shardwright.compiler.config.keys import KEY_TYPES
 from shardwright.compiler.config.search_path import RECIPES
-from shardwright.compiler.config.support import DEFAULT_ONLY, WORKING_VALUES, refuse_unsupported
-from shardwright.ir.diagnostics import Location, UserError
+from shardwright.ir.diagnostics import UserError
 
 GOLDEN = Path(__file__).with_name("errors.txt")
 GPT = "model: {spec: gpt}\n"
@@ -126,21 +124,3 @@ def test_messages(write):
     if os.environ.get("UPDATE_GOLDEN"):
         GOLDEN.write_text(text, encoding="utf-8")
     assert text == GOLDEN.read_text(encoding="utf-8")
-
-
-def test_the_support_table_names_real_keys():
-    assert set(WORKING_VALUES) <= set(KEY_TYPES)
-
-
-@pytest.mark.parametrize("key", DEFAULT_ONLY)
-def test_a_setting_that_does_not_work_is_refused(key):
-    value = "false" if WORKING_VALUES[key] == (True,) else "7"
-    assert message("demo", f"{key}={value}").startswith(f"error: `{key}` is not supported yet")
-
-
-def test_strategy_statements_get_the_same_refusals():
-    at = Location("plan.sw", 3)
-    refuse_unsupported("parallel.ep", 1, at)
-    refuse_unsupported("parallel.dp", 64, at)
-    with pytest.raises(UserError, match=r"(?s)parallel\.ep` is not supported yet.*plan\.sw:3"):
-        refuse_unsupported("parallel.ep", 2, at)

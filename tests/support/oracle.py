@@ -172,6 +172,16 @@ def plain_logits(module, ids, data):
 
 
 def train_plainly(module, tokens, config, counted=None):
+    parts = samples_of(tokens, config.train.seq_len, counted)
+    ids, targets = (part.split(config.train.global_batch) for part in parts)
+
+    return train_on(
+        module, config, targets, lambda m, step: plain_logits(m, ids[step], config.data)
+    )
+
+
+def train_on(module, config, targets_by_step, predict):
+    """`predict(module, step)` gives a row of logits for each of a step's targets."""
     module, train, options = copy.deepcopy(module).train(), config.train, config.optimizer
     groups = [
         {
@@ -184,12 +194,10 @@ def train_plainly(module, tokens, config, counted=None):
         optimizer = torch.optim.SGD(groups, options.lr, momentum=options.momentum)
     else:
         optimizer = torch.optim.AdamW(groups, options.lr, tuple(options.betas), options.eps)
-    parts = samples_of(tokens, train.seq_len, counted)
-    batches = zip(*(part.split(train.global_batch)[: train.steps] for part in parts), strict=True)
     outcome = Outcome([], [], {})
-    for ids, targets in batches:
+    for step, targets in enumerate(targets_by_step):
         with balance_term(module, targets, train.balance_loss) as balance:
-            logits, targets = plain_logits(module, ids, config.data), targets.flatten()
+            logits, targets = predict(module, step), targets.flatten()
         loss = objective = F.cross_entropy(logits, targets, ignore_index=IGNORED)
         if train.z_loss:
             objective = (

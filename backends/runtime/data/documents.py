@@ -42,7 +42,7 @@ class Documents(Corpus):
         self._tables = [self._table(file) for file in self.files]
         self._firsts = list(itertools.accumulate((int(t[-1]) for t in self._tables), initial=0))
         units, at = self._firsts[-1], ", ".join(map(str, self.paths))
-        samples = max(units - 1, 0) // self.seq_len if self._pack else units
+        samples = self._samples_in(units) if self._pack else units
         if samples == 0:
             error = too_little_data(units, self.seq_len, at)
             error.message = f"data.overlong={self._overlong} leaves too little for one sample"
@@ -51,17 +51,19 @@ class Documents(Corpus):
         return samples
 
     def _units(self, lengths: np.ndarray) -> np.ndarray:
-        longest = self.seq_len + 1
+        longest = self.longest
         if self._overlong == "truncate":
             lengths = np.minimum(lengths, longest)
         elif self._overlong == "drop":
             lengths = np.where(lengths > longest, 0, lengths)
-        return lengths if self._pack else -(-np.maximum(lengths - 1, 0) // self.seq_len)
+        return lengths if self._pack else -(-np.maximum(lengths - self.overlap, 0) // self.seq_len)
 
     def _table(self, file: TokenFile) -> np.ndarray:
         index = self._index(file)
         shape = f"{index.documents} {index.bounds(0, BLOCK).sum()} {signature(file.tokens).hex()}"
-        key = derive(shape, self.seq_len, self._pack, self._overlong)
+        key = derive(
+            shape, self.seq_len, self._pack, self._overlong, *["apart"] * (not self.overlap)
+        )
         name = f"documents-v{TABLE_VERSION}-{key:016x}.npy"
         if (self._folder / name).is_file():
             table = np.load(self._folder / name, mmap_mode="r")
@@ -88,10 +90,10 @@ class Documents(Corpus):
         if not self._pack:
             (file, start, stop), skipped = next(self._documents_from(index))
             start += skipped * self.seq_len
-            return [Span(file, start, min(stop, start + self.seq_len + 1))]
-        spans, wanted = [], self.seq_len + 1
+            return [Span(file, start, min(stop, start + self.longest))]
+        spans, wanted = [], self.longest
         for (file, start, stop), skipped in self._documents_from(index * self.seq_len):
-            stop = min(stop, start + self.seq_len + 1, start + skipped + wanted)
+            stop = min(stop, start + self.longest, start + skipped + wanted)
             spans.append(Span(file, start + skipped, stop))
             wanted -= stop - start - skipped
             if not wanted:

@@ -8,9 +8,11 @@ from typing import Any
 
 from ..errors import UsageError, counted
 from .blend import Blend, Part
+from .corrupted import Corrupted, Pairs, holds_pairs
 from .dataset import FOLDER as MODULES
 from .dataset import UserDataset
 from .documents import Documents
+from .makers import Maker, Seq2Seq, maker_for
 from .named import NamedDataset
 from .source import Source
 from .tokens import Corpus
@@ -25,6 +27,13 @@ class Sources:
 
     training: list[Source]
     held_out: Source | None
+    maker: Maker | None = None
+    """Makes the task's samples from those of a corpus, unless it is causal."""
+
+    def for_task(self, source: Source) -> Source:
+        return (
+            Corrupted(source, self.maker) if self.maker and isinstance(source, Corpus) else source
+        )
 
 
 def open_corpus(program: Path, settings: Mapping[str, Any], vocab: int) -> Source:
@@ -44,9 +53,15 @@ def open_sources(program: Path, settings: Mapping[str, Any], vocab: int) -> Sour
         "documents": data.get("mask_documents", False),
         "end_of_text": prepared.get("end_of_text") if end_of_text is None else end_of_text,
     }
+    if maker := maker_for(program, settings):
+        options |= {"seq_len": maker.text_len, "overlap": 0}
 
     def corpus(names: Sequence[str]) -> Source:
         paths = [program / name for name in names]
+        if isinstance(maker, Seq2Seq) and holds_pairs(paths, overlong):
+            return Pairs(paths, maker, vocab=vocab, folder=program / FOLDER)
+        if maker:
+            maker.check_corruption()
         if pack and overlong in (None, "split"):
             return Corpus(paths, **options)
         return Documents(paths, pack=pack, overlong=overlong, folder=program / FOLDER, **options)
@@ -64,15 +79,16 @@ def open_sources(program: Path, settings: Mapping[str, Any], vocab: int) -> Sour
         training = [corpus(names) for names in _groups(prepared, data.get("weights"))]
     held_out = settings.get("eval", {})
     if held_out.get("dataset"):
-        return Sources(training, dataset(held_out["dataset"], "eval.dataset"))
-    return Sources(training, corpus(prepared["held_out"]) if held_out.get("path") else None)
+        return Sources(training, dataset(held_out["dataset"], "eval.dataset"), maker)
+    return Sources(training, corpus(prepared["held_out"]) if held_out.get("path") else None, maker)
 
 
 def combine(sources: Sources, settings: Mapping[str, Any]) -> Source:
     def blend(parts: Sequence[Source]) -> Source:
         return Blend(parts, settings["data"]["weights"]) if len(parts) > 1 else parts[0]
 
-    training, held_out = sources.training, sources.held_out
+    training = list(map(sources.for_task, sources.training))
+    held_out = sources.held_out and sources.for_task(sources.held_out)
     if fraction := settings.get("eval", {}).get("fraction"):
         cuts = [(source, _kept(source, fraction)) for source in training]
         training = [Part(source, 0, cut) for source, cut in cuts]

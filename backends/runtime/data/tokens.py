@@ -40,6 +40,7 @@ class Span(NamedTuple):
 class Corpus(Source):
     """The tokens of some files, end to end, cut into samples that overlap by one token.
 
+    With `overlap=0`, for tasks that predict no next token, the last sample may be short.
     With `documents`, samples say where those begin: by a file's index, or else by `end_of_text`.
     """
 
@@ -51,10 +52,11 @@ class Corpus(Source):
         seq_len: int,
         documents: bool = False,
         end_of_text: int | None = None,
+        overlap: int = 1,
     ) -> None:
         self.paths = list(paths)
         self.vocab = vocab
-        self.seq_len = seq_len
+        self.seq_len, self.overlap, self.longest = seq_len, overlap, seq_len + overlap
         self.files = [open_tokens(path) for path in paths]
         self._documents, self._end_of_text = documents, end_of_text
         self._fingerprint: str | None = None
@@ -84,6 +86,10 @@ class Corpus(Source):
         """Up to `seq_len + 1` tokens: the inputs and, shifted by one, their targets."""
         return self._join(self._spans(index))
 
+    def counts(self, index: int) -> np.ndarray:
+        """Whether each token of a sample counts in the loss."""
+        return np.concatenate([self._counts(span) for span in self._spans(index)])
+
     def read(self, start: int, stop: int) -> np.ndarray:
         return self._join(list(self._stream(start, stop)))
 
@@ -110,13 +116,16 @@ class Corpus(Source):
         return self._fingerprint
 
     def _count_samples(self) -> int:
-        if self.tokens <= self.seq_len:
+        if not (samples := self._samples_in(self.tokens)):
             raise too_little_data(self.tokens, self.seq_len, ", ".join(map(str, self.paths)))
-        return (self.tokens - 1) // self.seq_len
+        return samples
+
+    def _samples_in(self, tokens: int) -> int:
+        return max(tokens - 1, 0) // self.seq_len if self.overlap else -(-tokens // self.seq_len)
 
     def _spans(self, index: int) -> list[Span]:
         start = index * self.seq_len
-        return list(self._stream(start, start + self.seq_len + 1))
+        return list(self._stream(start, min(start + self.longest, self.tokens)))
 
     def _stream(self, start: int, stop: int) -> Iterator[Span]:
         while start < stop:

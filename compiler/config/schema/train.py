@@ -35,6 +35,8 @@ class TrainConfig:
     """Passes over the data, in place of `steps`."""
     seq_len: Count = 256
     """Tokens in one sample."""
+    decoder_seq_len: Count | None = None
+    """For `seq2seq`, the tokens in a sample's target. None is `seq_len`."""
     micro_batch: Count = 1
     """Samples in one forward on one rank."""
     global_batch: Count | None = None

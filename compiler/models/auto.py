@@ -1,0 +1,88 @@
+"""Which of transformers' classes serves each task."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import transformers
+
+from shardwright.ir.diagnostics import UserError
+
+
+class Auto(NamedTuple):
+    noun: str
+    builder: Any
+    classes: Any
+    """By the class of their config."""
+
+
+AUTO = {
+    "seq2seq": Auto(
+        "an encoder-decoder model",
+        transformers.AutoModelForSeq2SeqLM,
+        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    ),
+    "masked_lm": Auto(
+        "a masked language model",
+        transformers.AutoModelForMaskedLM,
+        transformers.MODEL_FOR_MASKED_LM_MAPPING,
+    ),
+    "causal_lm": Auto(
+        "a causal language model",
+        transformers.AutoModelForCausalLM,
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    ),
+}
+
+
+def choose_class(config: Any, task: str) -> tuple[type, Callable[..., Any]]:
+    """The class for a task, and the function that builds it from its config.
+
+    This imports the class, before recording starts, so that tensors at its file's top are real.
+    """
+    if task not in AUTO:
+        model_class = _saved_class(config)
+        return model_class, model_class._from_config
+    if not _suits(config, task):
+        raise _unsuited(config, task)
+    _, builder, classes = AUTO[task]
+    return classes[type(config)], partial(builder.from_config, trust_remote_code=False)
+
+
+def _saved_class(config: Any) -> Any:
+    name = next(iter(config.architectures or ()), "")
+    found = getattr(transformers, name, None) if isinstance(name, str) else None
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise UserError(
+            f"transformers has no model class `{name}`" if name else "the config names no class",
+            key="model.hf",
+            note="`model.task=custom` builds the first of the config's `architectures`",
+            help="name one, as in model.config.architectures=[ViTForImageClassification]",
+        )
+    return found
+
+
+def _unsuited(config: Any, task: str) -> UserError:
+    suited = [name for name in AUTO if _suits(config, name)]
+    note = None
+    if task != "seq2seq" and type(config) in AUTO[task].classes and not config.is_encoder_decoder:
+        is_causal = task == "causal_lm"
+        effect = "each position would see its target" if is_causal else "it attends only backwards"
+        note = f"{effect}, unless model.config.is_decoder={str(is_causal).lower()}"
+    return UserError(
+        f"`{config.model_type}` is not {AUTO[task].noun}",
+        key="model.task",
+        note=note,
+        help=f"set model.task={next(iter(suited), 'custom')}",
+    )
+
+
+def _suits(config: Any, task: str) -> bool:
+    """BERT and its kin are listed for two tasks, and `is_decoder` says which attention they run."""
+    if type(config) not in AUTO[task].classes:
+        return False
+    is_decoder = getattr(config, "is_decoder", None)
+    if task == "masked_lm":
+        return not (is_decoder or config.is_encoder_decoder)
+    is_encoder = is_decoder is False and _suits(config, "masked_lm")
+    return not is_encoder
