@@ -91,7 +91,7 @@ def test_adapters_on_a_full_run_merge_onto_its_fp32_weights(net, out, tmp_path):
     with pytest.raises(UserError, match="has no adapters"):
         export(full, tmp_path / "adapter", only="adapter")
     adapted(case, targets=["up"]).compile(out, "precision=bf16")
-    with pytest.raises(RankFailure, match="name it in checkpoint.init_from"):
+    with pytest.raises(RankFailure, match=r"name it in checkpoint\.init_from"):
         run_program(out, f"checkpoint.load={full}")
     run_program(out, f"checkpoint.init_from={full}", "--stop-after", "1")
     base = read_outcome(full).weights
