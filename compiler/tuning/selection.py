@@ -61,7 +61,7 @@ def _select(names: Collection[str], patterns: Iterable[str], key: str, noun: str
     for name in names:
         for prefix in paths.prefixes(name):
             within[prefix].append(name)
-    found = set()
+    found: set[str] = set()
     for pattern in patterns:
         matches = _matching(within, pattern) or _matching(within, f"*.{pattern}")
         if not matches:

@@ -39,7 +39,7 @@ def resolve_tuning(loaded: LoadedConfig, module: nn.Module) -> Tuning:
         names += [name for path in targets for name in adapter_names(path)]
         tree = _tree_of(names)
         stated = [_named(file.freeze, tree, names, "parameter") for file in files]
-        given = dict.fromkeys(frozen_names(names, freeze), loaded.locate(FREEZE))
+        given: _Named = dict.fromkeys(frozen_names(names, freeze), loaded.locate(FREEZE))
         exact = _agreed([given, *stated], "what to freeze")
         freeze = freeze or exact
     return Tuning(freeze, lora)
@@ -59,8 +59,9 @@ def _resolve_lora(
     if loaded.source(TARGETS) != "command line":
         tree, linears = ModuleTree(module), linear_paths(module)
         stated = [_named(file.adapted, tree, linears, "linear layer") for file in files]
-        given = target_paths(module, targets) if targets is not None else ()
-        exact = _agreed([dict.fromkeys(given, loaded.locate(TARGETS)), *stated], "what to adapt")
+        layers = target_paths(module, targets) if targets is not None else ()
+        given: _Named = dict.fromkeys(layers, loaded.locate(TARGETS))
+        exact = _agreed([given, *stated], "what to adapt")
         targets = targets or exact
     numbers = {name: settings[f"model.lora.{name}"] for name in ("rank", "alpha", "dropout")}
     return LoraConfig(targets=targets, **numbers)
