@@ -20,6 +20,7 @@ COLLECTIVES = {
     "scatter_positions": "reduce_scatter",
     "to_heads": "all_to_all",
     "to_positions": "all_to_all",
+    "sum_parts": "all_reduce",
 }
 """The collective that each of these operators is, but for the order of its elements."""
 
@@ -55,6 +56,7 @@ SIGNATURES: dict[str, Callable[..., tuple[TensorType, ...]]] = {
     "scatter_positions": lambda x, dim, axis, ranks: _scaled(x, ranks, more=None, fewer=dim),
     "to_heads": lambda x, group, axis, ranks: _scaled(x, ranks, more=2, fewer=1),
     "to_positions": lambda x, group, axis, ranks: _scaled(x, ranks, more=1, fewer=2),
+    "sum_parts": lambda x, axis, ranks: _scaled(x, ranks, more=None, fewer=None),
 }
 
 

@@ -39,8 +39,8 @@ def _moved(rows: Value, routes: Value, **_: object) -> tuple[TensorType, ...]:
 
 
 SIGNATURES: dict[str, Callable[..., tuple[TensorType, ...]]] = {
-    **dict.fromkeys(INVERSES, _moved),
     "exchange_counts": _routes,
+    **dict.fromkeys(INVERSES, _moved),
 }
 
 

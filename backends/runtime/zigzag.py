@@ -10,6 +10,7 @@ ones follow in the opposite order, so that under a causal mask all ranks have th
 from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from . import collectives
@@ -39,6 +40,13 @@ def scatter_positions(x: Tensor, dim: int, axis: Axis) -> Tensor:
     own = torch.empty_like(by_rank[0])
     collectives.reduce_scatter(own.view(-1), by_rank.view(-1), axis.group)
     return own
+
+
+def sum_parts(x: Tensor, axis: Axis) -> Tensor:
+    """A sum over all positions, from that over this rank's."""
+    total = x.clone()
+    dist.all_reduce(total, group=axis.group)
+    return total
 
 
 def to_heads(x: Tensor, group: int, axis: Axis) -> Tensor:

@@ -115,7 +115,7 @@ def _parameter(
 
 
 def _check_features(layer: Any, x: Tensor) -> None:
-    first = layer.gate if isinstance(layer, Experts) else layer
+    first: Any = layer.gate if isinstance(layer, Experts) else layer
     name, features = type(layer).__name__, first.weight.shape[-1]
     if not x.is_floating_point():
         raise UserError(

@@ -57,6 +57,7 @@ _ACROSS_POSITIONS = {
     "to_positions": "after attention, a rank trades its heads for its positions again",
     "gather_positions": "a rank's queries need the keys and values of all positions",
     "scatter_positions": "each rank has a partial gradient of all keys and values",
+    "sum_parts": "the balance loss counts the choices of a whole sample",
     "ring_attention": "keys and values go round the ranks, and meet the queries of each",
     "ring_attention_backward": "keys and values go round again, and their gradients follow them",
 }

@@ -145,4 +145,4 @@ def _positions_in(op: Op, division: Division) -> dict[Value, Shard]:
 
 
 def _first_dim(division: Division) -> int:
-    return min(shard.dim for shard in division.results if shard)
+    return min((shard.dim for shard in division.results if shard), default=0)

@@ -11,7 +11,7 @@ from shardwright.ir.diagnostics import UserError
 from shardwright.ir.graph import DEVICE, Block, Op, Origin, Region, Value
 from shardwright.ir.types import Shard, TensorType
 from shardwright.passes.canonicalize.spellings import reshape
-from shardwright.passes.context.rules import FILLED, Division, divide
+from shardwright.passes.context.rules import FILLED, SUMS, Division, divide
 from shardwright.passes.tensor.local import Site, run_locally
 from shardwright.passes.variants import unique_name
 
@@ -54,8 +54,10 @@ class Parts(ABC):
         results: Sequence[Value]
         if op.kind in FILLED:
             results = self.b.emit(op.kind, types[0].shape, *op.args[1:], **op.kwargs)
-        elif op.kind == "cross_entropy":
+        elif op.kind in SUMS:
             results = self.b.emit(op.kind, *local.args)
+            if op.kind != "cross_entropy":  # The ranks add up their losses as they do over dp.
+                results = self.across("sum_parts", *results)
         else:
             results = run_locally(self.b, Site(local, types, AXIS, self.ranks))
         self.b.origin = origin

@@ -12,6 +12,8 @@ from shardwright.passes.tensor.user_rules import find_rule
 
 FILLED = frozenset({"zeros", "ones", "full"})
 """Their first argument is a shape, and every element is the same."""
+SUMS = frozenset({"cross_entropy", "count_choices"})
+"""Their first result is a sum over positions, of which a rank then has a part."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,7 @@ def divide(op: Op, value: Value, shard: Shard, user_rules: Mapping[str, str]) ->
         tuple(found.shard(layout, split) for layout in side)
         for side in (found.operands, found.results)
     )
-    # The loss is the one sum over positions: the ranks add theirs up as they do over dp.
-    return Division(operands, results) if all(results[op.kind == "cross_entropy" :]) else None
+    return Division(operands, results) if all(results[op.kind in SUMS :]) else None
 
 
 def position_rule(op: Op, user_rules: Mapping[str, str]) -> Rule | None:
