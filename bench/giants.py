@@ -18,6 +18,7 @@ RECIPES = (
     "llama3-8b-128k",
     "llama3-70b",
     "llama3-405b",
+    "mixtral-8x7b",
 )
 
 

@@ -38,10 +38,8 @@ def _moved(rows: Value, routes: Value, **_: object) -> tuple[TensorType, ...]:
     return (TensorType(rows.shape, rows.dtype),)
 
 
-SIGNATURES: dict[str, Callable[..., tuple[TensorType, ...]]] = {
-    "exchange_counts": _routes,
-    **dict.fromkeys(INVERSES, _moved),
-}
+SIGNATURES: dict[str, Callable[..., tuple[TensorType, ...]]] = dict.fromkeys(INVERSES, _moved)
+SIGNATURES["exchange_counts"] = _routes
 
 
 def is_dealt_out(type: TensorType) -> bool:

@@ -4,19 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from shardwright.backends.pytorch import source
+from shardwright.backends.pytorch.runtime_calls import RUNTIME_CALLS
 from shardwright.backends.pytorch.source import ATOM, Expr, call, literal
-from shardwright.ir import aten, context, dispatch, operators
-from shardwright.ir.autocast import HALF
+from shardwright.backends.pytorch.spelling import Spelling, function, given
+from shardwright.ir import aten, operators
 from shardwright.ir.footprint import overwrites
 from shardwright.ir.graph import DEVICE, Op, Value
-from shardwright.ir.joined import label
-from shardwright.ir.types import Shard
 
 CHUNK = "chunk"
 """The variable that holds the slice of a loop over chunks."""
-
-Spelling = Callable[..., Expr]
-"""Takes the operator, then its arguments with each value as an expression."""
 
 
 def expression(op: Op, operand: Callable[[Value], Expr], over: int | None = None) -> Expr:
@@ -58,19 +54,11 @@ def _contiguous(original: Any, arg: Any) -> Any:
     return Expr(f"{arg.at(ATOM)}.contiguous()") if is_tensor else arg
 
 
-def _given(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return _given(args[:-1]) if args and args[-1] is None else args
-
-
-def function(name: str) -> Spelling:
-    return lambda op, /, *args, **kwargs: call(name, *_given(args), **kwargs)
-
-
 def method(op: Op, /, x: Any, *args: Any, **kwargs: Any) -> Expr:
     if not isinstance(x, Expr):
         return _through_torch_ops(op, x, *args, **kwargs)
     name = "split" if op.kind == "split_with_sizes" else op.kind
-    return call(f"{x.at(ATOM)}.{name}", *_given(args), **kwargs)
+    return call(f"{x.at(ATOM)}.{name}", *given(args), **kwargs)
 
 
 def infix(symbol: str, precedence: int) -> Spelling:
@@ -131,92 +119,7 @@ def _linear(
     if transposed and bias is None and not onednn:
         return SPELLINGS["matmul"](op, x, weight)
     weight = Expr(f"{weight.at(ATOM)}.T") if transposed else weight
-    return call("matmul.linear" if onednn else "F.linear", x, weight, *_given((bias,)))
-
-
-def _layer_norm(op: Op, /, *args: Any) -> Expr:
-    return call("kernels.layer_norm" if op.args[0].dtype in HALF else f"torch.{op.kind}", *args)
-
-
-def _layer_norm_backward(op: Op, dy: Expr, x: Expr, shape: tuple[int, ...], *rest: Any) -> Expr:
-    options = {"dims": len(shape)} if len(shape) > 1 else {}
-    return call("kernels.layer_norm_backward", dy, x, *_given(rest[:-1]), **options)
-
-
-def _entry(table: str) -> Spelling:
-    return lambda op, name: Expr(f"{table}[{literal(label(name)).text}]")
-
-
-def _kernel(name: str) -> Spelling:
-    """A runtime function that learns which part of a split table it has, where there is an axis."""
-
-    def spell(op: Op, /, *args: Any, axis: str | None = None, **options: Any) -> Expr:
-        options |= {"part": Expr(f"{axis}.index")} if axis else {}
-        return call(name, *_given(args), **options)
-
-    return spell
-
-
-def _lookup(op: Op, table: Expr, ids: Expr, _: int | None, axis: str | None = None) -> Expr:
-    if axis:
-        return _kernel("kernels.lookup_part")(op, table, ids, axis=axis)
-    return call("F.embedding", ids, table)
-
-
-def _into_gradient(spell: Spelling) -> Spelling:
-    return lambda op, name, *args, **kwargs: spell(op, _entry("dw")(op, name), *args, **kwargs)
-
-
-def _accumulate(op: Op, grad: Expr, x: Expr) -> Expr:
-    if op.args[1].dtype in HALF:
-        return call("kernels.add_widened", grad, x)
-    return Expr(f"{grad.text} += {x.text}")
-
-
-def _add_squares(op: Op, x: Expr, quantity: str) -> Expr:
-    options = {"split": True} if op.args[0].type.placements else {}
-    return call(f"watch.{quantity}", op.origin.module, x, **options)
-
-
-def _check(op: Op, x: Expr, site: int, operator: str, **options: Any) -> Expr:
-    return call("check", x, site, **options)
-
-
-def _attention(op: Op, /, *args: Any, scale: Any, **options: Any) -> Expr:
-    name = "attention.forward" if op.kind == "attention" else "attention.backward"
-    return call(name, *_given(args), scale=scale, **{k: v for k, v in options.items() if v})
-
-
-def _across_positions(op: Op, /, *args: Any, axis: str, ranks: int) -> Expr:
-    return call(f"zigzag.{op.kind}", *args, Expr(axis))
-
-
-def _ring(op: Op, /, *args: Any, axis: str, scale: Any, causal: bool, **_: Any) -> Expr:
-    name = "ring.forward" if op.kind == "ring_attention" else "ring.backward"
-    options = {"causal": True} if causal else {}
-    return call(name, *(x for x in args if x is not None), Expr(axis), scale=scale, **options)
-
-
-def _dispatch(op: Op, x: Expr, other: Expr, *_: Any, async_op: bool = False, **__: Any) -> Expr:
-    axis = [Expr(op.kwargs["axis"])] if "axis" in op.kwargs else []
-    return call(f"dispatch.{op.kind}", x, other, *axis, **({"async_op": True} if async_op else {}))
-
-
-def _tiling(op: Op, axis: str) -> Expr:
-    placements = (value.type.placement(axis) for value in (*op.operands, *op.results))
-    shard = next(placement for placement in placements if isinstance(placement, Shard))
-    tiling = shard.tiling
-    options: dict[str, Any] = {"widths": tiling.widths} if tiling.widths != (1,) else {}
-    options |= {"repeats": tiling.repeats} if tiling.repeats > 1 else {}
-    return call("shards.Tiling", dim=shard.dim, units=tiling.units, **options)
-
-
-def _reshard(op: Op, x: Expr, axis: str, **options: Any) -> Expr:
-    return call(f"shards.{op.kind}", x, Expr(axis), _tiling(op, axis), **options)
-
-
-def _mask_padding(op: Op, x: Expr, fill: float, axis: str) -> Expr:
-    return call("shards.mask_padding", x, Expr(axis), _tiling(op, axis), *([fill] if fill else []))
+    return call("matmul.linear" if onednn else "F.linear", x, weight, *given((bias,)))
 
 
 _METHODS = """
@@ -228,36 +131,16 @@ _TORCH = """
     tensor arange zeros ones full zeros_like ones_like full_like cat stack where native_dropout
     outer maximum minimum
 """
-_KERNELS = "outer_sum lookup_backward rms_normalize rms_normalize_backward rotary rotary_backward"
-_FUSED = "gated gated_backward rotary_heads rotary_heads_backward"
-_EXPERTS = """
-    sort_by_expert spread_rows grouped_linear combine_rows combine_rows_backward grouped_outer
-    grouped_sum
-"""
-_LOSSES = [
-    f"{kind}cross_entropy{direction}"
-    for kind in ("", "shard_", "merge_")
-    for direction in ("", "_backward")
-]
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 SPELLINGS: dict[str, Spelling] = {
+    **RUNTIME_CALLS,
     **dict.fromkeys(_METHODS.split(), method),
     **dict.fromkeys(["reshape", "expand", "permute", "repeat"], _sizes),
     **dict.fromkeys(["sum", "mean"], _reduction),
     **{kind: function(f"torch.{kind}") for kind in _TORCH.split()},
     **{kind: function(f"F.{kind}") for kind in ("silu", "gelu")},
-    **{kind: _kernel(f"kernels.{kind}") for kind in _KERNELS.split()},
-    **{kind: _kernel(f"fused.{kind}") for kind in _FUSED.split()},
-    **{kind: function(f"experts.{kind}") for kind in _EXPERTS.split()},
-    **{kind: function(f"balance.{kind}") for kind in ("count_choices", "balance_gradient")},
-    **dict.fromkeys(dispatch.SIGNATURES, _dispatch),
-    **{kind: _kernel(f"losses.{kind}") for kind in (*_LOSSES, "log_sums")},
     **{kind: infix(symbol, source.COMPARISON) for kind, symbol in _COMPARISONS.items()},
-    **dict.fromkeys(["all_gather", "reduce_scatter", "take_shard"], _reshard),
-    **dict.fromkeys(["attention", "attention_backward"], _attention),
-    **dict.fromkeys([context.OWN_POSITIONS, *context.COLLECTIVES], _across_positions),
-    **dict.fromkeys(context.RINGS, _ring),
     "add": infix("+", source.SUM),
     "sub": infix("-", source.SUM),
     "mul": infix("*", source.PRODUCT),
@@ -268,13 +151,6 @@ SPELLINGS: dict[str, Spelling] = {
     "__or__": infix("|", source.BIT_OR),
     "neg": prefix("-"),
     "bitwise_not": prefix("~"),
-    "weight": _entry("w"),
-    "scalar": _entry("scalars"),
-    "constant": _entry("constants"),
-    "batch": lambda op, name: Expr(
-        f"batch.{name}" if name in operators.TOKEN_FIELDS else f"batch[{literal(name).text}]"
-    ),
-    "loss_scale": lambda op: Expr("loss_scale"),
     "bitcast": lambda op, x, dtype: call(f"{x.at(ATOM)}.contiguous().view", dtype),
     "view_as_complex": lambda op, x: call("torch.complex", Expr(f"*{x.at(ATOM)}.unbind(-1)")),
     "_softmax_backward_data": function("aten._softmax_backward_data"),
@@ -284,17 +160,4 @@ SPELLINGS: dict[str, Spelling] = {
     "select": lambda op, x, dim, index: _subscript(op, x, dim, str(index)),
     "einsum": lambda op, equation, operands, **_: call("torch.einsum", equation, *operands),
     "linear": _linear,
-    "native_layer_norm": _layer_norm,
-    "native_layer_norm_backward": _layer_norm_backward,
-    "scaled_rms_norm": function("fused.rms_norm"),
-    "scaled_rms_norm_backward": function("fused.rms_norm_backward"),
-    "lookup": _lookup,
-    "mask_padding": _mask_padding,
-    "add_squares": _add_squares,
-    "check_value": _check,
-    "check_gradient": _into_gradient(_check),
-    "accumulate": _into_gradient(_accumulate),
-    "accumulate_outer": lambda op, name, a, b: call("dw.add_outer", label(name), a, b),
-    "accumulate_grouped": lambda op, *args: call("experts.add_outer", Expr("dw"), *args),
-    "accumulate_rows": _into_gradient(_kernel("kernels.add_rows")),
 }

@@ -3,14 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from shardwright.backends.runtime.boxes import find_boxes
-from shardwright.compiler.check.context import across_positions
 from shardwright.compiler.check.job import START_SECONDS, Fault, Job, Launcher, start_job
 from shardwright.compiler.check.measure import (
     EPSILON,
@@ -26,17 +23,18 @@ from shardwright.compiler.check.measure import (
     measure,
     norm,
 )
-from shardwright.compiler.check.messages import LossScale, Piece, Record
+from shardwright.compiler.check.messages import LossScale, Piece
 from shardwright.compiler.check.muon import SEEN
 from shardwright.compiler.check.plain import Plain
-from shardwright.compiler.check.plan import PHASES, Plan, read_plan
+from shardwright.compiler.check.plain_optimizer import PlainOptimizer
+from shardwright.compiler.check.plan import Plan, read_plan
 from shardwright.compiler.check.report import Report
 from shardwright.compiler.check.resources import choose_device, require_memory
+from shardwright.compiler.check.results import CallResults
+from shardwright.compiler.check.trials import rounding_trials
 from shardwright.compiler.launch import start_in_background
 from shardwright.compiler.task import Fields
 from shardwright.ir.diagnostics import UserError
-from shardwright.ir.graph import Phase
-from shardwright.ir.types import PARTIAL, Shard, TensorType
 
 ANOTHER_VALUE = 0.05
 """A boundary value that is this far off, while the loss and all gradients agree, is not wrong: it
@@ -84,6 +82,8 @@ class _Comparison:
     ) -> None:
         self._plan, self._job, self._plain, self._report = plan, job, plain, report
         self._timeout = timeout
+        self._optimizer = PlainOptimizer(plan, plain.parameters)
+        self._results = CallResults(plan, job, plain.boundaries, report)
         self._places = [plan.coordinates(rank) for rank in range(plan.ranks)]
         self._step = 0
         self._scale = LossScale()
@@ -105,12 +105,13 @@ class _Comparison:
                 f"in step {step}, so there is nothing to compare",
                 help="check fewer steps, or lower optimizer.lr" if step > 1 else None,
             )
-        yardstick = Yardstick(expected, plain.trials(batch, self._scale.value))
+        trials = rounding_trials(plain, batch, self._plan.dtype, self._scale.value)
+        yardstick = Yardstick(expected, trials)
 
         losses = job.run_to("gradients", seconds)
         norms: list[float] = []
         found = [
-            *self._boundaries(expected),
+            *self._results.compare(step, expected, self._scale.value),
             *self._loss(losses, expected),
             *self._gradients(expected, norms),
         ]
@@ -180,72 +181,6 @@ class _Comparison:
             piece.values.div_(self._scale.value)
         return assemble(self._plain.tensors[name].shape, pieces)
 
-    def _boundaries(self, expected: Values) -> Iterator[Measurement]:
-        last, mesh = len(self._plan.graph.calls) - 1, self._plan.graph.mesh
-        for micro_batch in self._plan.watched:
-            results: dict[tuple[int, int, int, Phase], dict[int, list[Tensor]]] = {}
-            for rank, records in enumerate(self._job.ask("records", micro_batch)):
-                for call, phase, tensors in self._attribute(rank, records):
-                    if phase == "backward":
-                        tensors = [tensor / self._scale.value for tensor in tensors]
-                    place = self._places[rank]
-                    results.setdefault((place["dp"], place["cp"], call, phase), {})[rank] = tensors
-            for dp in range(mesh.size("dp")):
-                sample = Sample(dp, micro_batch)
-                wanted = [
-                    (Key.of(b, sample), b.phase, b.type, b.positions)
-                    for b in self._plain.boundaries
-                ]
-                loss = self._plan.graph.block_of(self._plan.graph.calls[last]).forward.outputs[0]
-                wanted.append((Key("loss", last, sample=sample), "forward", loss.type, None))
-                for key, phase, local, dim in wanted:
-                    assert isinstance(key.subject, int)
-                    held = (
-                        results.get((dp, cp, key.subject, phase), {})
-                        for cp in range(mesh.size("cp"))
-                    )
-                    parts = [self._join(by_rank, key.position, local) for by_rank in held]
-                    if key in expected and (whole := across_positions(parts, dim)):
-                        yield measure(self._step, key, whole, expected[key])
-
-    def _attribute(
-        self, rank: int, records: Sequence[Record]
-    ) -> Iterator[tuple[int, Phase, list[Tensor]]]:
-        """Under any schedule, one micro-batch meets a stage's calls in their order."""
-        stage = self._places[rank]["pp"]
-        for phase in PHASES:
-            calls = self._plan.calls_of(stage, phase)
-            planned = [self._plan.function(call, phase) for call in calls]
-            ran = [record for record in records if record.function.endswith(f"_{phase}")]
-            if [record.function for record in ran] != planned:
-                self._report.note_other_calls(stage, phase)
-                continue
-            for call, record in zip(calls, ran, strict=True):
-                yield call, phase, record.results
-
-    def _join(
-        self, results: Mapping[int, list[Tensor]], position: int, local: TensorType
-    ) -> Whole | None:
-        """One result of a call, from the ranks that ran it; None if it is not as compiled."""
-        mesh = self._plan.graph.mesh
-        parts = {rank: each[position] for rank, each in results.items() if position < len(each)}
-        if len(parts) != mesh.size("tp") or any(p.shape != local.shape for p in parts.values()):
-            return None
-        if local.placement("tp") is PARTIAL:
-            return Whole(torch.stack(list(parts.values())).sum(0))
-        shards = {
-            axis: {"dim": placement.dim, **asdict(placement.tiling)}
-            for axis, placement in local.placements
-            if isinstance(placement, Shard)
-        }
-        entry = {"shape": local.global_shape, "shards": shards}
-        pieces = []
-        for rank, part in parts.items():
-            places = {axis: (self._places[rank][axis], mesh.size(axis)) for axis in shards}
-            for box in find_boxes(entry, places, range(local.numel)):
-                pieces.append((rank, Piece(box.offsets, box.view(part.flatten()))))
-        return assemble(local.global_shape, pieces)
-
     def _loss(self, losses: Sequence[float | None], expected: Values) -> Iterator[Measurement]:
         """The step's loss, as the ranks hand it to the optimizer."""
         terms = (
@@ -278,13 +213,13 @@ class _Comparison:
         for name, parameter in self._plain.parameters.items():
             before = parameter.detach().clone()
             if gradient := self._fetch("grads", name):
-                self._plain.update(name, gradient.values, total_norm, self._step, self.updates)
+                self._optimizer.update(name, gradient.values, total_norm, self._step, self.updates)
             allowed[name] = distance(parameter.detach(), before), EPSILON * norm(before)
         return allowed
 
     def _finish_muon(self, allowed: dict[str, tuple[float, float]]) -> Iterator[Measurement]:
         """Compares its directions, steps along the program's own, and notes how far that was."""
-        for name, muon in self._plain.muons.items():
+        for name, muon in self._optimizer.muons.items():
             missing = Whole(torch.full_like(muon.direction, math.nan))
             direction, unit_step = (self._fetch(what, name) or missing for what in SEEN)
             yield measure(self._step, Key("direction", name), direction, muon.direction)

@@ -13,7 +13,8 @@ from shardwright.ir.types import Shard, Tiling
 from shardwright.passes import dataflow
 from shardwright.passes.errors import source_of
 from shardwright.passes.tensor.factors import Rule, from_terms
-from shardwright.passes.tensor.rules import MakeRule, along, rule_for, spec
+from shardwright.passes.tensor.rule_makers import MakeRule, along, spec
+from shardwright.passes.tensor.rules import rule_for
 
 _LOSSES = frozenset({"cross_entropy", "shard_cross_entropy"})
 _PRODUCTS = frozenset({"linear", "matmul", "einsum", "conv1d", "lookup", "outer_sum"})

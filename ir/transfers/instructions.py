@@ -1,21 +1,16 @@
-"""What each instruction sends between ranks. `check`, `inspect` and the cost model all read this.
-
-A new collective is a row in `IN_BLOCKS`, and a new instruction a row in `_OF_INSTRUCTIONS`.
-"""
+"""What each instruction of a stage sends between ranks."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from shardwright.ir import context, dispatch, muon
-from shardwright.ir.chunks import loop_in
+from shardwright.ir import muon
 from shardwright.ir.extents import copied_elements, extent, staging
-from shardwright.ir.graph import Op, Region
 from shardwright.ir.messages import parcels
-from shardwright.ir.operators import COLLECTIVES, is_started
+from shardwright.ir.operators import COLLECTIVES
 from shardwright.ir.program import (
     Bucket,
     BucketOp,
@@ -33,60 +28,11 @@ from shardwright.ir.program import (
     WaitExchange,
     has_gradients,
 )
-from shardwright.ir.strategy import DTYPES, Mesh
+from shardwright.ir.strategy import DTYPES
+from shardwright.ir.transfers.blocks import in_region
+from shardwright.ir.transfers.transfer import WORLD, Purpose, Ranks, Transfer
 
 T = TypeVar("T")
-WORLD = "all"
-Purpose = Literal[
-    "operator",
-    "weights",
-    "gradients",
-    "message",
-    "replicas",
-    "tied",
-    "copies",
-    "nan",
-    "update",
-    "directions",
-    "steps",
-]
-
-
-@dataclass(frozen=True)
-class Ranks:
-    """Those that take part: `size` ranks, `stride` apart on a mesh axis or in the `WORLD`."""
-
-    axis: str
-    size: int
-    stride: int = 1
-    stages: tuple[int, ...] = ()
-    """Along `pp`, the stages themselves."""
-
-
-@dataclass(frozen=True)
-class Transfer:
-    """One collective, send or receive, which every rank of a stage makes."""
-
-    kind: str
-    ranks: Ranks
-    elements: int
-    """Of the larger tensor, padding included. Where ranks differ, the most."""
-    dtype: torch.dtype
-    purpose: Purpose
-    subject: Op | Bucket | Message | None = None
-    by_rank: tuple[int, ...] = ()
-    """Where ranks differ, the elements of the first few or all. One with none makes no call."""
-    is_scaled: bool = False
-    """In a loop's short last turn, the size is scaled from the types, which are a full turn's."""
-
-    @property
-    def is_started(self) -> bool:
-        """Whether it is in a block, and awaited there before the next transfer or the end."""
-        return isinstance(self.subject, Op) and is_started(self.subject)
-
-    @property
-    def nbytes(self) -> int:
-        return self.elements * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -118,51 +64,11 @@ def _channels(messages: tuple[Message, ...]) -> Hashable:
     return tuple([(message.phase, message.cut) for message in messages])
 
 
-InBlock = Callable[[Op, Mesh], list[Transfer]]
-
-
-def _collective(elements: Callable[[Op, int], int]) -> InBlock:
-    """For `kind(value, axis)`, given its elements on a number of ranks."""
-
-    def transfers(op: Op, mesh: Mesh) -> list[Transfer]:
-        x, axis = op.args
-        ranks = Ranks(axis, mesh.size(axis))
-        count, dtype = elements(op, ranks.size), x.dtype
-        if op.kind == "all_gather" and not dtype.is_floating_point:  # It travels as bytes.
-            count, dtype = count * dtype.itemsize, torch.uint8
-        return [Transfer(op.kind, ranks, count, dtype, "operator", op)]
-
-    return transfers
-
-
-def _across_positions(op: Op, mesh: Mesh) -> list[Transfer]:
-    ranks = Ranks(op.kwargs["axis"], op.kwargs["ranks"])
-    sent = context.messages(op)
-    return [Transfer(kind, ranks, n, dtype, "operator", op) for kind, n, dtype in sent]
-
-
-def _to_experts(op: Op, mesh: Mesh) -> list[Transfer]:
-    """Counts, or the rows of even routing."""
-    sent, ranks = op.args[0].type, Ranks(dispatch.AXIS, mesh.ep)
-    return [Transfer("all_to_all", ranks, sent.numel, sent.dtype, "operator", op)]
-
-
-IN_BLOCKS: dict[str, InBlock] = {
-    "all_reduce": _collective(lambda op, ranks: op.result.type.numel),
-    "all_gather": _collective(lambda op, ranks: op.args[0].type.numel * ranks),
-    "reduce_scatter": _collective(lambda op, ranks: op.result.type.numel * ranks),
-    "all_to_all": _collective(lambda op, ranks: op.args[0].type.numel),
-    **dict.fromkeys(context.COMMUNICATING, _across_positions),
-    **dict.fromkeys(dispatch.COMMUNICATING, _to_experts),
-}
-"""The operators that communicate. Only a shard's type counts the padding."""
-
-
 class Transfers:
     def __init__(self, program: Program) -> None:
         self._program, self._graph, self._mesh = program, program.graph, program.graph.mesh
         self._known: dict[tuple[int, Hashable], tuple[Transfer, ...]] = {}
-        self._in_region = cache(lambda region: tuple(_in_region(region, self._mesh)))
+        self._in_region = cache(lambda region: tuple(in_region(region, self._mesh)))
 
     def of(self, stage: int, item: FlatInstruction) -> tuple[Transfer, ...]:
         """What an instruction issues, in order. A message among the subjects is micro-batch 0's."""
@@ -270,18 +176,3 @@ def _of_muon(exchange: muon.Exchange, purpose: Purpose) -> Transfer:
         (first,) * (first < most),
     )
     return Transfer(kind, Ranks(*line[1:]), most, muon.DTYPE, purpose, by_rank=uneven)
-
-
-def _in_region(region: Region, mesh: Mesh) -> Iterator[Transfer]:
-    def of(ops: Iterable[Op]) -> list[Transfer]:
-        return [each for op in ops if op.kind in IN_BLOCKS for each in IN_BLOCKS[op.kind](op, mesh)]
-
-    loop = loop_in(region)
-    for op in region.ops:
-        if loop is None or op not in loop.ops:
-            yield from of([op])
-        elif op is loop.ops[0]:
-            turn, (turns, rest) = of(loop.ops), divmod(loop.length, loop.size)
-            yield from turn * turns
-            for each in turn if rest else ():
-                yield replace(each, elements=each.elements * rest // loop.size, is_scaled=True)
