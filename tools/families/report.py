@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from tools.families.trial import LAYOUT, SEQUENCE, STEPS, Kind, Result, Status
+from tools.families.trial import FOR_EXPERTS, LAYOUT, SEQUENCE, STEPS, Kind, Result, Status
 
 _KINDS: dict[Kind, str] = {
     "dense": "Dense, attention-based",
@@ -28,8 +28,8 @@ _METHOD = f"""\
 attributes, to a width of 32, a vocabulary of 101 and two layers, or as many as it takes to have
 each kind that the config lists. Dropout is off and biases are random. `tools/families/fixes.py`
 holds the settings that some classes need besides. The model is saved, compiled from that folder
-at `{LAYOUT}`, and trained on four CPU ranks under the strict backend, for {STEPS} SGD steps on
-sequences of {SEQUENCE} tokens.
+at `{LAYOUT}`, and trained on CPU ranks under the strict backend, for {STEPS} SGD steps on
+sequences of {SEQUENCE} tokens. A model with the [experts interface](experts.md) also gets `{FOR_EXPERTS}`.
 
 - **matches**: the losses, gradient norms and every parameter's update agree with plain PyTorch, at
   the tolerances of [testing.md](testing.md). A config that turns on other code, or a longer
@@ -61,7 +61,8 @@ def format_report(results: Mapping[str, Result]) -> str:
         "# Model families",
         "",
         f"**{matched} of the {dense} dense, attention-based causal language models ({percent}%)**",
-        f"in transformers {version('transformers')} train at `{LAYOUT}` as in plain PyTorch.",
+        f"in transformers {version('transformers')} train at `{LAYOUT}` as in plain PyTorch,",
+        f"as do {counts['experts', 'matches']} of the {totals['experts']} with experts.",
         "",
         *_header("kind", "classes", *_COLUMNS.values()),
         *(

@@ -12,12 +12,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shardwright.compiler import UserError
+from shardwright.compiler.trace.experts import expert_modules
 from tests.support import oracle
 from tests.support.division import layer_division
 from tests.support.ranks import run_program
 from tools.families.tiny import tiny_config
 
 LAYOUT = "tp=2 pp=2"
+FOR_EXPERTS = "dp=2 ep=2"
+"""Added for a model with transformers' experts interface."""
 STEPS = 2
 SEQUENCE = 12
 
@@ -58,14 +61,15 @@ def attempt(model_type: str, folder: Path, *, train: bool) -> Iterator[Result]:
         )
 
         yield (result := replace(result, status="crashed"))
+        layout = [LAYOUT, FOR_EXPERTS] if expert_modules(module) else [LAYOUT]
         try:
-            compiled = case.compile(folder / "out", LAYOUT)
+            compiled = case.compile(folder / "out", *layout)
         except UserError as error:
             if _RESAVE not in (error.help or ""):
                 raise
             module.save_pretrained(folder / "hf", save_original_format=False)
             result = replace(result, cause=f"once saved with `{_RESAVE}`")
-            compiled = case.compile(folder / "out", LAYOUT)
+            compiled = case.compile(folder / "out", *layout)
         division = layer_division(compiled)
         yield (
             result := replace(result, split=division.share, collectives=len(division.collectives))
