@@ -10,6 +10,7 @@ from typing import Any, Self
 from torch import nn
 
 from shardwright.compiler.config.schema.model import LoraConfig
+from shardwright.compiler.trace.experts import expert_modules
 from shardwright.compiler.tuning.adapters import is_linear
 from shardwright.ir import paths
 from shardwright.ir.diagnostics import UserError
@@ -38,6 +39,7 @@ def target_paths(module: nn.Module, patterns: Sequence[str] | None) -> list[str]
     """None stands for those in numbered layers, which leaves out the head."""
     linears = linear_paths(module)
     if patterns is not None:
+        _refuse_experts(module, patterns)
         found = _select(linears, patterns, TARGETS, "linear layer")
     else:
         found = [path for path in linears if any(map(str.isdecimal, path.split(".")))]
@@ -53,18 +55,14 @@ def frozen_names(parameters: Collection[str], patterns: Sequence[str]) -> list[s
 
 
 def _select(names: Collection[str], patterns: Iterable[str], key: str, noun: str) -> list[str]:
-    """A pattern takes the names that it matches, and all in the modules that it matches.
-
-    It starts at the model's root or, if nothing matches there, after any dot.
-    """
+    """A pattern takes the names that it matches, and all in the modules that it matches."""
     within = defaultdict(list)
     for name in names:
         for prefix in paths.prefixes(name):
             within[prefix].append(name)
     found: set[str] = set()
     for pattern in patterns:
-        matches = _matching(within, pattern) or _matching(within, f"*.{pattern}")
-        if not matches:
+        if not (matches := _matching(within, pattern)):
             nearest = difflib.get_close_matches(pattern, names, n=3, cutoff=0)
             raise UserError(
                 f"`{pattern}` matches no {noun}",
@@ -78,5 +76,29 @@ def _select(names: Collection[str], patterns: Iterable[str], key: str, noun: str
     return [name for name in names if name in found]
 
 
-def _matching(names: Iterable[str], pattern: str) -> list[str]:
-    return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+def _matching(names: Collection[str], pattern: str) -> list[str]:
+    """It starts at the model's root or, if nothing matches there, after any dot."""
+    at_root = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+    return at_root or [name for name in names if fnmatch.fnmatchcase(name, f"*.{pattern}")]
+
+
+def _refuse_experts(module: nn.Module, patterns: Iterable[str]) -> None:
+    """`down_proj` may name dense layers too, which must not get their adapters alone in silence."""
+    experts = expert_modules(module)
+    stacked = [
+        name
+        for path, each in module.named_modules()
+        if each in experts
+        for name in (path, *(f"{path}.{stack}" for stack, _ in each.named_parameters()))
+    ]
+    names = {p for name in (*stacked, *linear_paths(module)) for p in paths.prefixes(name)}
+    for pattern in patterns:
+        matches = set(_matching(names, pattern))
+        for name in stacked:
+            if next((p for p in paths.prefixes(name) if p in matches), None) == name:
+                raise UserError(
+                    f"`{pattern}` names experts, which cannot have adapters",
+                    key=TARGETS,
+                    note=f"`{name}` holds the matrices of all of a layer's experts in stacks",
+                    help="name only linear layers, such as those of the attention",
+                )

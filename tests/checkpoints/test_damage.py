@@ -81,8 +81,8 @@ def test_naming_a_damaged_checkpoint_is_an_error(trained, run):
 
 def test_a_newer_format_is_refused_and_not_passed_over(run):
     record = run / "checkpoints/step-3/checkpoint.json"
-    record.write_text(json.dumps(json.loads(record.read_bytes()) | {"version": 3}))
-    with pytest.raises(UsageError, match="has format 3"):
+    record.write_text(json.dumps(json.loads(record.read_bytes()) | {"version": 4}))
+    with pytest.raises(UsageError, match="has format 4"):
         find_checkpoint(run)
 
 

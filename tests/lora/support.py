@@ -8,7 +8,7 @@ import peft
 import torch
 
 from shardwright.backends.runtime.initial import InitialWeights
-from tests.support.oracle import assert_same, read_outcome, train_plainly
+from tests.support.oracle import assert_same, read_outcome
 from tests.support.ranks import run_program
 
 
@@ -48,15 +48,35 @@ def peft_twin(case, out):
 def check_against_peft(case, out, *settings, strategy=None):
     compiled = case.compile(out, *settings, strategy=strategy)
     run_program(out)
-    twin, ours = peft_twin(case, out), read_outcome(out)
-    expected = train_plainly(twin, case.tokens, compiled.config)
+    return compiled, assert_trained_as_peft(case, compiled, read_outcome(out))
+
+
+def train_twin(case, compiled):
+    """peft's model at its start, and what plain training makes of it."""
+    judge = copy.copy(case)
+    judge.module, judge._references = peft_twin(case, compiled.out), {}
+    return judge.module, judge.reference(compiled.config)
+
+
+def assert_trained_as_peft(case, compiled, ours):
+    """Returns peft's trained model."""
+    twin, expected = train_twin(case, compiled)
     ours.weights = {name: ours.weights[our_name(name)] for name in expected.weights}
     assert_same(ours, expected, twin)
     twin.load_state_dict(expected.weights, strict=False)
-    return compiled, twin
+    return twin
 
 
 def logits_of(module):
     with torch.no_grad():
         output = module.eval()(torch.arange(24).view(2, 12))
     return getattr(output, "logits", output)
+
+
+def frozen_of(case):
+    return {name: p for name, p in case.module.named_parameters() if not p.requires_grad}
+
+
+def assert_exact(weights, case):
+    for name, expected in frozen_of(case).items():
+        assert weights[name].dtype == torch.float32 and torch.equal(weights[name], expected), name

@@ -1,25 +1,12 @@
-"""What a frozen weight costs, and how checkpoints keep it."""
-
-import errno
-import os
-import shutil
+"""What a frozen weight costs."""
 
 import pytest
 import torch
 
-from shardwright.backends.runtime.checkpoint import CheckpointReader
+from tests.lora.support import assert_exact
 from tests.support.oracle import read_outcome
 from tests.support.probes import final_model
 from tests.support.ranks import run_program
-
-
-def frozen_of(case):
-    return {name: p for name, p in case.module.named_parameters() if not p.requires_grad}
-
-
-def assert_exact(weights, case):
-    for name, expected in frozen_of(case).items():
-        assert weights[name].dtype == torch.float32 and torch.equal(weights[name], expected), name
 
 
 def frozen_buckets(train):
@@ -52,31 +39,3 @@ def test_weights_that_stay_whole_are_never_sent(net, out):
     assert "all_gather" not in first and "reduce" not in first and "_backward(" not in first
     memory = program.manifest["stages"][0]["memory"]
     assert memory["gradients"] == memory["optimizer"] == 0
-
-
-def test_checkpoints_share_their_frozen_weights_and_each_stands_alone(net, out, tmp_path):
-    case, saved = net("FrozenBottom"), out / "run" / "checkpoints"
-    case.compile(out, "dp=2 zero=3 precision=bf16 checkpoint.every=1")
-    run_program(out, "--stop-after", "2")
-    case.compile(out, "precision=bf16")
-    run_program(out, "model.weights=/nowhere")
-    assert sorted(os.listdir(saved)) == ["step-1", "step-2", "step-3"]
-    assert [file.stat().st_nlink for file in saved.glob("step-3/frozen*")] == [3, 3]
-
-    reader = CheckpointReader(shutil.copytree(saved / "step-3", tmp_path / "copy"))
-    shutil.rmtree(out)
-    assert_exact({name: reader.read(name) for name in reader.weights}, case)
-
-
-def test_a_file_system_without_hard_links_gets_copies(net, out):
-    def without_links(train):
-        def refuse(*paths):
-            raise OSError(errno.EPERM, "no links")
-
-        os.link = refuse
-        train()
-
-    case = net("FrozenBottom")
-    case.compile(out)
-    run_program(out, around=without_links)
-    assert_exact(read_outcome(out).weights, case)

@@ -38,7 +38,8 @@ def save_step(model, run, step=1, scale=1):
     pieces = [Piece(n, t.shape, [whole_box(t.shape)], t.flatten()) for n, t in tensors.items()]
     folder = run / "checkpoints" / f"step-{step}"
     write_pieces(folder, pieces, alone=True)
-    record = {"version": checkpoint.VERSION, "step": step, "weights": list(weights)}
+    entries = {name: {"aliases": model.entries[name]["aliases"]} for name in weights}
+    record = {"version": checkpoint.VERSION, "step": step, "weights": entries}
     (folder / checkpoint.RECORD).write_text(json.dumps(record))
     write_files(model, run)
     return weights

@@ -24,6 +24,12 @@ class Span(NamedTuple):
 Checksums = Mapping[Span, int]
 
 
+class DamagedFile(ValueError):
+    def __init__(self, message: str, file: str = "") -> None:
+        super().__init__(message)
+        self.file = file
+
+
 def write_summed(path: Path, content: bytes) -> dict[Span, int]:
     write_file(path, content)
     return {Span(path.name, 0, len(content)): zlib.crc32(content)}
@@ -39,11 +45,15 @@ def read_checksums(folder: Path) -> Checksums:
     return {Span(file, offset, length): checksum for file, offset, length, checksum in rows}
 
 
-def is_intact(folder: Path, span: Span, checksums: Checksums | None) -> bool:
-    """Format 1 has no `checksums`, but each of its boxes is a zip archive, which has its own."""
+def read_span(folder: Path, span: Span) -> bytes:
     with (folder / span.file).open("rb") as file:
         file.seek(span.offset)
-        content = file.read(span.length)
+        return file.read(span.length)
+
+
+def is_intact(folder: Path, span: Span, checksums: Checksums | None) -> bool:
+    """Format 1 has no `checksums`, but each of its boxes is a zip archive, which has its own."""
+    content = read_span(folder, span)
     if checksums is not None:
         return zlib.crc32(content) == checksums.get(span)
     with zipfile.ZipFile(io.BytesIO(content)) as archive:

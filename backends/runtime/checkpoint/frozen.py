@@ -5,56 +5,92 @@ A 16-bit program holds them rounded, so they are written from where the run got 
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ..errors import DiskError
 from ..initial import InitialWeights
 from ..layout import Entry
 from ..mesh import Mesh
 from ..stores import Piece
-from .checksums import read_checksums
+from .checksums import CHECKSUMS, read_checksums
 from .chunks import Chunk, write_chunks
 from .files import new_file, saving_to
-from .reader import CheckpointReader
+from .folders import list_checkpoints
+from .mending import Sources, damaged
+from .reader import FROZEN, CheckpointReader
 
-_PREFIX = "frozen"
+
+class DamagedFrozen(DiskError):
+    """A file has changed since the run wrote it, so no checkpoint may link to it."""
 
 
 class FrozenWeights:
-    """The files that this rank adds to each checkpoint. Nothing ever writes into one."""
+    """The files that this rank adds to each checkpoint.
+
+    All ranks call `store`, `recover` and `mend` together.
+    """
 
     def __init__(
-        self, mesh: Mesh, run: Path, entries: dict[str, Entry], pieces: list[Piece]
+        self,
+        mesh: Mesh,
+        run: Path,
+        entries: dict[str, Entry],
+        pieces: list[Piece],
+        initial: Callable[[], InitialWeights],
     ) -> None:
         """`pieces` are the parts that fall to this rank."""
-        self._mesh, self._folder, self._pieces = mesh, run / "checkpoints" / ".frozen", pieces
-        self._entries = {name: e for name, e in entries.items() if e["role"] == "frozen"}
+        self._mesh, self._run, self._folder = mesh, run, run / "checkpoints" / ".frozen"
+        self._entries, self._pieces, self._initial = entries, pieces, initial
+        self._names = {name for name, entry in entries.items() if entry["role"] == "frozen"}
         self._chunks: list[Chunk] = []
 
-    def store(self, checkpoint: CheckpointReader | None, initial: InitialWeights) -> None:
-        """All ranks call it, whenever the run has taken its weights from these."""
-        if not self._entries:
+    def store(self, checkpoint: CheckpointReader | None) -> None:
+        """Whenever the run has taken its weights from this checkpoint, or from its start."""
+        if not self._names:
             return
-        mesh, folder = self._mesh, self._folder
-        with mesh.together(), saving_to(folder):
-            if mesh.rank == 0:
-                folder.mkdir(parents=True, exist_ok=True)
-                for left_over in folder.iterdir():
-                    left_over.unlink()
-        with mesh.together(), saving_to(folder):
-            if checkpoint and (stored := self._stored_apart(checkpoint)):
-                self._chunks = stored if mesh.rank == 0 else []
-                _link(self._chunks, checkpoint.path, folder)
+        self._clear()
+        with self._mesh.together(), saving_to(self._folder):
+            stored = _frozen_chunks(checkpoint.path) if checkpoint else []
+            if checkpoint and {chunk.name for chunk in stored} == self._names:
+                self._chunks = self._own(stored)
+                _link(self._chunks, checkpoint.path, self._folder)
             else:
-                self._chunks = self._write(checkpoint, initial) if self._pieces else []
+                self._write(self._exact(checkpoint))
 
     def add_to(self, checkpoint: Path) -> list[Chunk]:
+        if chunk := next(damaged(self._folder, self._chunks), None):
+            raise DamagedFrozen(
+                f"the frozen weights in `{chunk.file}` are missing or damaged",
+                at=str(self._folder),
+                help="check that disk, and start the run again",
+            )
         _link(self._chunks, self._folder, checkpoint)
         return self._chunks
+
+    def recover(self, damage: DamagedFrozen) -> None:
+        """Rebuild the files or, failing that, write new ones from the weights in memory."""
+        mesh = self._mesh
+        if self._rebuild(self._folder, self._chunks):
+            mesh.print(f"warning: {damage.message}; they have been rebuilt")
+            return
+        self._clear()
+        with mesh.together(), saving_to(self._folder):
+            self._write(self._pieces)
+        mesh.print(
+            f"warning: {damage.message}, and earlier checkpoints may share the damage. "
+            "They have been written again from memory, in the precision of the computation."
+        )
+
+    def mend(self, checkpoint: Path) -> bool:
+        """Rebuild a checkpoint's frozen weights. Nothing is written into another run's folder."""
+        if checkpoint.parent.resolve() != self._folder.parent.resolve():
+            return False
+        return self._rebuild(checkpoint, self._own(_frozen_chunks(checkpoint)))
 
     def close(self) -> None:
         """Leave the files to the checkpoints alone."""
@@ -63,33 +99,50 @@ class FrozenWeights:
                 (self._folder / file).unlink()
             self._folder.rmdir()
 
-    def _stored_apart(self, checkpoint: CheckpointReader) -> list[Chunk]:
-        """Its frozen chunks, if the very same weights were frozen there."""
-        from .storage import read_metadata, stored_chunks
+    def _clear(self) -> None:
+        with self._mesh.together(), saving_to(self._folder):
+            if self._mesh.rank == 0:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                for left_over in self._folder.iterdir():
+                    left_over.unlink()
 
-        if not any(checkpoint.path.glob(f"{_PREFIX}_*.distcp")):
-            return []
-        found = stored_chunks(read_metadata(checkpoint.path), read_checksums(checkpoint.path))
-        chunks = [chunk for chunk in found if chunk.file.startswith(_PREFIX)]
-        return chunks if {chunk.name for chunk in chunks} == self._entries.keys() else []
+    def _own(self, chunks: list[Chunk]) -> list[Chunk]:
+        """The ranks divide the files, which another layout may have written."""
+        files = set(sorted({chunk.file for chunk in chunks})[self._mesh.rank :: self._mesh.size])
+        return [chunk for chunk in chunks if chunk.file in files]
 
-    def _write(self, checkpoint: CheckpointReader | None, initial: InitialWeights) -> list[Chunk]:
-        def exact() -> Iterator[Piece]:
-            for piece in self._pieces:
-                span, dtype = piece.part.span, piece.part.store.dtype
-                dtype = torch.float32 if dtype.is_floating_point else dtype
-                flat = torch.zeros(span.stop - span.start, dtype=dtype)
-                if checkpoint and piece.name in checkpoint.weights:
-                    checkpoint.read_into([piece._replace(flat=flat)])
-                else:
-                    initial.fill(piece.name, self._entries[piece.name], piece.boxes, flat)
-                yield piece._replace(flat=_narrowest(flat))
+    def _rebuild(self, folder: Path, chunks: list[Chunk]) -> bool:
+        sources = Sources([*list_checkpoints(self._run).values()], self._initial(), self._entries)
+        return not self._mesh.max(int(not sources.mend(folder, chunks)))
 
+    def _exact(self, checkpoint: CheckpointReader | None) -> Iterator[Piece]:
+        initial = self._initial()
+        for piece in self._pieces:
+            span, dtype = piece.part.span, piece.part.store.dtype
+            dtype = torch.float32 if dtype.is_floating_point else dtype
+            flat = torch.zeros(span.stop - span.start, dtype=dtype)
+            if checkpoint and piece.name in checkpoint.weights:
+                checkpoint.read_into([piece._replace(flat=flat)])
+            else:
+                initial.fill(piece.name, self._entries[piece.name], piece.boxes, flat)
+            yield piece._replace(flat=_narrowest(flat))
+
+    def _write(self, pieces: Iterable[Piece]) -> None:
+        chunks = write_chunks(self._folder, self._mesh.rank, pieces, FROZEN) if self._pieces else []
         # A tensor's boxes may be stored in several dtypes. All are read as the index says.
-        return [
+        self._chunks = [
             chunk._replace(dtype="float32") if chunk.dtype.endswith("float16") else chunk
-            for chunk in write_chunks(self._folder, self._mesh.rank, exact(), _PREFIX)
+            for chunk in chunks
         ]
+
+
+def _frozen_chunks(checkpoint: Path) -> list[Chunk]:
+    from .storage import read_index, stored_chunks
+
+    if not (checkpoint / CHECKSUMS).exists():  # format 1
+        return []
+    chunks = stored_chunks(read_index(checkpoint), read_checksums(checkpoint))
+    return [chunk for chunk in chunks if chunk.file.startswith(FROZEN)]
 
 
 def _narrowest(values: Tensor) -> Tensor:

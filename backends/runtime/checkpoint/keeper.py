@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from ..adapters import adapters_in
 from ..errors import DiskError, Problem, writing_to
 from ..faults.journal import JOURNAL
 from ..initial import InitialWeights
@@ -17,9 +18,9 @@ from ..state import State
 from ..stores import Piece
 from .division import own_pieces
 from .folders import Retention, best_checkpoints, list_checkpoints, tidy_checkpoints
-from .frozen import FrozenWeights
+from .frozen import DamagedFrozen, FrozenWeights
 from .origin import Origin, Start
-from .reader import DamagedCheckpoint
+from .reader import VERSION, DamagedCheckpoint
 from .save import Save
 from .search import Search, check_shared
 from .settings import check_checkpoint, wants_background
@@ -35,7 +36,7 @@ class Checkpoints:
         self._settings = state.settings["checkpoint"]
         self._pieces = own_pieces(mesh, state.held(frozen=False))
         frozen = own_pieces(mesh, state.held(frozen=True))
-        self._frozen = FrozenWeights(mesh, self._folder, state.model.entries, frozen)
+        self._frozen = FrozenWeights(mesh, self._folder, state.model.entries, frozen, self._initial)
         self._snapshot: Snapshot | None = None
         self._pending: Save | None = None
         self._saved_step: int | None = None
@@ -54,7 +55,7 @@ class Checkpoints:
 
     def start(self) -> None:
         """Resume from a checkpoint, or else read the starting weights."""
-        mesh, search = self._mesh, Search(self._mesh)
+        mesh, search = self._mesh, Search(self._mesh, self._frozen.mend)
         check_checkpoint(self._state.settings)
         check_shared(mesh, self._folder)
         origin = Origin(search, self._folder, self._settings)
@@ -62,7 +63,7 @@ class Checkpoints:
         with mesh.together():
             self._read(start)
             is_saved = start.is_own and self._is_listed(start)
-        self._frozen.store(start.checkpoint, self._initial())
+        self._frozen.store(start.checkpoint)
         self._go_on(search, is_saved=is_saved)
         if start.is_own and not is_saved:  # It was set aside, so a restart would not find it.
             self.save()
@@ -106,7 +107,7 @@ class Checkpoints:
         Later ones are set aside. If there is none, nothing changes.
         """
         self.wait()
-        search = Search(self._mesh)
+        search = Search(self._mesh, self._frozen.mend)
         if (checkpoint := search.newest(self._folder, at_most=to)) is None:
             return None
         with self._mesh.together():
@@ -116,7 +117,7 @@ class Checkpoints:
                 raise DiskError(error.message, at=error.at, help=error.help) from None
             for bucket in self._state.model.buckets:
                 bucket.round_masters()
-        self._frozen.store(checkpoint, self._initial())
+        self._frozen.store(checkpoint)
         self._go_on(search, is_saved=True)
         return self._state.step
 
@@ -204,6 +205,8 @@ class Checkpoints:
             "held_out": self._held_out,
             "is_milestone": self._retention.is_milestone(self._state.step),
         }
+        if adapters_in(self._state.model.entries):
+            record["version"] = VERSION
         retention, self._is_owed = self._retention, False
         if self.is_in_doubt:
             retention = replace(retention, keep=sys.maxsize)
@@ -216,8 +219,15 @@ class Checkpoints:
         """Returns once a save that is under way has been published."""
         if self._pending:
             try:
-                self._pending.finish()
+                self._finish(self._pending)
             except DiskError:
                 self._pending = None  # It is reported, and its thread has ended.
                 raise
             self._saved_step, self._pending = self._pending.step, None
+
+    def _finish(self, save: Save) -> None:
+        try:
+            save.finish()
+        except DamagedFrozen as damage:
+            self._frozen.recover(damage)
+            save.again().finish()

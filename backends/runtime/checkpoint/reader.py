@@ -12,12 +12,14 @@ from torch import Tensor
 from ..boxes import whole_box
 from ..errors import Problem, UsageError
 from ..stores import Piece
-from .checksums import CHECKSUMS, Checksums, Span, is_intact, read_checksums
+from .checksums import CHECKSUMS, Checksums, DamagedFile, Span, is_intact, read_checksums
 
-VERSION = 2
-"""Format 1 is the same without checksums.json."""
+VERSION, WITHOUT_ADAPTERS = 3, 2
+"""A reader of format 2 would export adapters unmerged. Format 1 has no checksums.json."""
 RECORD = "checkpoint.json"
 INDEX = ".metadata"
+FROZEN = "frozen"
+"""How the names of the files of frozen weights begin."""
 
 
 class DamagedCheckpoint(UsageError):
@@ -27,7 +29,15 @@ class DamagedCheckpoint(UsageError):
             at=str(path),
             help="restore it from a copy, or move it away",
         )
-        self._parts = path, ValueError(str(cause))
+        file = cause.file if isinstance(cause, DamagedFile) else ""
+        self._parts = path, DamagedFile(str(cause), file)
+        self.is_in_frozen = file.startswith(FROZEN)
+        if self.is_in_frozen:
+            self.note = "that file holds only frozen weights, and a run's checkpoints share it"
+            self.help = (
+                "restore the file from a copy, or start train.py on that run, which rebuilds it\n"
+                "if the program, or model.weights at launch, gives the very same weights"
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The rank that finds the damage sends it to the others."""
@@ -69,7 +79,8 @@ class CheckpointReader:
         with self._reading():
             for span, name in sorted(by_size[rank::ranks]):
                 if not is_intact(self.path, span, self._checksums):
-                    raise ValueError(f"`{name}` in `{span.file}` does not match its checksum")
+                    message = f"`{name}` in `{span.file}` does not match its checksum"
+                    raise DamagedFile(message, span.file)
         for name in names:
             del self._unchecked[name]
 
@@ -101,7 +112,7 @@ class CheckpointReader:
         sizes = {file.name: file.stat().st_size for file in self.path.iterdir()}
         for name in sorted({INDEX, *(span.file for span in checksums)}):
             if name not in sizes:
-                raise ValueError(f"`{name}` is missing")
+                raise DamagedFile(f"`{name}` is missing", name)
             is_tensors = name.endswith(".distcp")
             if not (is_tensors or is_intact(self.path, Span(name, 0, sizes[name]), checksums)):
                 raise ValueError(f"`{name}` does not match its checksum")

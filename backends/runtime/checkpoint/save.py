@@ -26,7 +26,7 @@ from .chunks import Chunk, write_chunks
 from .files import partial_name, saving_to, sync_folder, write_file
 from .folders import Retention, checkpoint_path
 from .frozen import FrozenWeights
-from .reader import RECORD, VERSION, CheckpointReader, DamagedCheckpoint
+from .reader import RECORD, WITHOUT_ADAPTERS, CheckpointReader, DamagedCheckpoint
 
 VISIBLE_WITHIN = 90.0
 """Seconds until a file that another machine wrote must show. NFS caches a listing for up to 60."""
@@ -93,6 +93,12 @@ class Save:
             self._mesh.max(0)  # torchrun would kill the others once one rank had left
             raise
 
+    def again(self) -> "Save":
+        """Another try, after `finish` has failed."""
+        return Save(
+            self._mesh, self._run, self._pieces, self._record, self._retention, self._frozen
+        )
+
     def leave(self) -> BaseException | None:
         """Let the thread end, without communicating. Returns what went wrong on this rank."""
         self._end_thread(LAST_WAIT)
@@ -126,7 +132,7 @@ class Save:
             return
         from .storage import write_index
 
-        partial, record = self._partial, {"version": VERSION, **self._record}
+        partial, record = self._partial, {"version": WITHOUT_ADAPTERS, **self._record}
         with saving_to(partial):
             checksums = write_index(partial, self._collect_chunks())
             checksums |= write_summed(partial / RECORD, json.dumps(record, indent=1).encode())

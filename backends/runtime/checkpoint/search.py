@@ -3,6 +3,7 @@
 import math
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +19,8 @@ class Search:
     """Each rank checks a part of a checkpoint's bytes, before any rank loads from it."""
 
     mesh: Mesh
+    mend_frozen: Callable[[Path], bool]
+    """All ranks call it. Returns whether it has rebuilt a checkpoint's frozen weights."""
     damaged: dict[int, DamagedCheckpoint] = field(default_factory=dict)
     """Those that were passed over, by step."""
 
@@ -25,11 +28,13 @@ class Search:
         with self.mesh.together():
             if not path.is_dir():
                 raise _not_shared(f"rank {self.mesh.rank} cannot see {path.name}", path.parent)
-        with self.mesh.together():
-            reader = CheckpointReader(path)
-            names = reader.weights if weights_only else reader.tensors
-            reader.verify(names, self.mesh.rank, self.mesh.size)
-        return reader
+        try:
+            return self._verified(path, weights_only)
+        except DamagedCheckpoint as error:
+            if not (error.is_in_frozen and self.mend_frozen(path)):
+                raise
+            self.mesh.print(f"warning: {error.message}; it has been rebuilt")
+        return self._verified(path, weights_only)
 
     def newest(
         self, run: Path, at_most: float = math.inf, *, weights_only: bool = False
@@ -43,6 +48,13 @@ class Search:
                 self.mesh.print(f"warning: {error.message}; passing over it")
                 self.damaged[step], at_most = error, step - 1
         return None
+
+    def _verified(self, path: Path, weights_only: bool) -> CheckpointReader:
+        with self.mesh.together():
+            reader = CheckpointReader(path)
+            names = reader.weights if weights_only else reader.tensors
+            reader.verify(names, self.mesh.rank, self.mesh.size)
+        return reader
 
 
 def check_shared(mesh: Mesh, run: Path) -> None:

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.planner_helpers import (
 
 from ..boxes import Box
 from ..stores import Part, Piece
-from .checksums import Checksums, Span, write_checksums, write_summed
+from .checksums import Checksums, DamagedFile, Span, write_checksums, write_summed
 from .chunks import Chunk, write_chunks
 from .reader import INDEX
 
@@ -81,8 +81,8 @@ def read_pieces(folder: Path, metadata: dcp.Metadata, pieces: Iterable[Piece]) -
     reader.read_data(planner.create_local_plan(), planner).wait()
 
 
-def read_metadata(folder: Path) -> dcp.Metadata:
-    """The index of a folder, checked against its files, and read without running code from it."""
+def read_index(folder: Path) -> dcp.Metadata:
+    """It runs no code from the file."""
     with (folder / INDEX).open("rb") as file:
         metadata: dcp.Metadata = _MetadataUnpickler(file).load()
     for name, stored in metadata.state_dict_metadata.items():
@@ -90,10 +90,16 @@ def read_metadata(folder: Path) -> dcp.Metadata:
             raise pickle.UnpicklingError(f"`{name}` is not a tensor")
         if sum(math.prod(chunk.sizes) for chunk in stored.chunks) != math.prod(stored.size):
             raise ValueError(f"parts of `{name}` are missing")
+    return metadata
+
+
+def read_metadata(folder: Path) -> dcp.Metadata:
+    """The index of a folder, checked against the sizes of its files."""
+    metadata = read_index(folder)
     sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
     for place in metadata.storage_data.values():
-        if sizes.get(place.relative_path, 0) < place.offset + place.length:
-            raise ValueError(f"`{place.relative_path}` is missing or cut short")
+        if sizes.get(name := place.relative_path, 0) < place.offset + place.length:
+            raise DamagedFile(f"`{name}` is missing or cut short", name)
     return metadata
 
 

@@ -1,0 +1,57 @@
+"""A checkpoint's adapters under the names and the config that `peft` reads."""
+
+from typing import Any
+
+from torch import Tensor
+
+from shardwright.backends.runtime.adapters import adapters_in
+from shardwright.backends.runtime.checkpoint import CheckpointReader
+from shardwright.compiler.export.merging import adapted_layers
+
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PEFT_TASKS = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
+
+
+def peft_tensors(reader: CheckpointReader) -> dict[str, Tensor]:
+    entries = reader.record["weights"]
+    return {
+        f"base_model.model.{alias}": reader.read(name)
+        for name in sorted(adapters_in(entries))
+        for alias in (name, *entries[name]["aliases"])
+    }
+
+
+def peft_config(reader: CheckpointReader) -> dict[str, Any]:
+    entries, settings = reader.record["weights"], reader.record["settings"]
+    targets = [name.removesuffix(".weight") for name in adapted_layers(entries)]
+    # To peft, a target is also every module whose path ends with it.
+    names = (name for first, entry in entries.items() for name in (first, *entry["aliases"]))
+    others = {name.rpartition(".")[0] for name in names} - set(targets)
+    endings = tuple(f".{target}" for target in targets)
+    excluded = sorted(path for path in others if path.endswith(endings))
+    alpha = settings["model.lora.alpha"]
+    return {
+        "peft_type": "LORA",
+        "task_type": _PEFT_TASKS.get(settings["model.task"]) if settings["model.hf"] else None,
+        "base_model_name_or_path": _base_model(reader),
+        "r": settings["model.lora.rank"],
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "lora_dropout": settings["model.lora.dropout"],
+        "target_modules": targets,
+        **({"exclude_modules": excluded} if excluded else {}),
+        "fan_in_fan_out": any(entries[n]["adapts"]["transposed"] for n in adapters_in(entries)),
+        "bias": "none",
+        "inference_mode": True,
+    }
+
+
+def _base_model(reader: CheckpointReader) -> str | None:
+    """The Hugging Face model that the adapters belong to, if the run took it as it is."""
+    settings = reader.record["settings"]
+    is_changed = (
+        not settings["model.pretrained"]
+        or settings["model.weights"]
+        or any(key.startswith("model.config.") for key in settings)
+        or reader.record["extra"].get("has_other_base")
+    )
+    return None if is_changed else settings["model.hf"]
