@@ -126,9 +126,6 @@ def _check_settings(data: DataConfig, task: str) -> None:
     if data.dataset is not None and data.path is not None:
         message = "`data.path` and `data.dataset` both name the data"
         raise UserError(message, key="data.dataset", help="keep one of them")
-    if data.dataset is not None and task in ("masked_lm", "seq2seq"):
-        message = f"`data.dataset` is not supported yet with `model.task={task}`"
-        raise UserError(message, key="data.dataset", help="give files in `data.path`")
     if data.dataset is not None and data.overlong == "drop":
         raise UserError(
             "`data.overlong=drop` would have to read all of `data.dataset` before the first step",

@@ -184,6 +184,9 @@ def _warnings(compiled: CompiledProgram) -> Iterator[str]:
             yield "train.seq_len has no effect, as the dataset's items give the shapes"
     elif model.max_positions and config.train.seq_len > model.max_positions:
         yield f"train.seq_len is above the model's {model.max_positions} positions"
+    if model.new_head:
+        names = describe_calls(model.new_head)
+        yield f"the pretrained model has no weights that fit {names}, so these start fresh"
     if model.unseeded:
         yield f"train.seed does not change the starting values of {describe_calls(model.unseeded)}"
     if strategy.zero and strategy.mesh.data_ranks == 1:

@@ -22,29 +22,28 @@ _SPELLINGS = {
     "the lowest rate": ("min_lr", "min_lr_ratio"),
 }
 
-_ONLY_FOR_TASKS = {
-    **dict.fromkeys(
-        ["data.mask_rate", "data.mask_span", "data.mask_token"], ("masked_lm", "seq2seq")
-    ),
-    **dict.fromkeys(["train.decoder_seq_len", "data.target_field"], ("seq2seq",)),
-    **dict.fromkeys(
-        ["data.mask_documents", "data.chat_template", "train.balance_loss"], ("causal_lm",)
-    ),
-}
+_HIDING = ("masked_lm", "seq2seq")
+_ON_TOKENS = ("causal_lm", *_HIDING)
+_IN_THE_DATASET = "do that in your Dataset"
+_ONLY_FOR_TASKS = (
+    # Settings, the tasks that they apply to, and what stands in for them under `custom`.
+    ("data.mask_rate data.mask_span data.mask_token", _HIDING, _IN_THE_DATASET),
+    ("train.decoder_seq_len data.target_field", ("seq2seq",), _IN_THE_DATASET),
+    ("data.mask_documents data.chat_template", ("causal_lm",), _IN_THE_DATASET),
+    ("train.balance_loss", ("causal_lm",), "add the term to the model's own loss"),
+    ("train.z_loss", _ON_TOKENS, "add the term to the model's own loss"),
+    ("data.path", _ON_TOKENS, "give the path to your Dataset, as an argument in `data.dataset`"),
+    ("data.weights data.field data.pack data.end_of_text", _ON_TOKENS, _IN_THE_DATASET),
+    ("data.tokenizer data.overlong", _ON_TOKENS, _IN_THE_DATASET),
+    ("eval.path", _ON_TOKENS, "use `eval.dataset` or `eval.fraction`"),
+    ("model.spec", _ON_TOKENS, "name a model with its own loss in `model.module` or `model.hf`"),
+)
 
 _INSTEAD = {
     ("model.args", "model.hf"): "change a Hugging Face model with `model.config`",
     ("model.args", "model.module"): "give a module's arguments beside its `_target_`",
     ("model.config", "model.spec"): "give the model's arguments in `model.args`",
     ("model.config", "model.module"): "give a module's arguments beside its `_target_`",
-}
-
-_ABOUT_TOKENS = "weights tokenizer field chat_template pack mask_documents end_of_text overlong"
-_NOT_FOR_CUSTOM = {
-    "data.path": "give the path to your Dataset, as an argument in `data.dataset`",
-    **{f"data.{name}": "do that in your Dataset" for name in _ABOUT_TOKENS.split()},
-    "eval.path": "use `eval.dataset` or `eval.fraction`",
-    "train.z_loss": "add the term to the model's own loss",
 }
 
 
@@ -67,7 +66,7 @@ def without_replaced_model(before: Node, after: Node, defaults: Node) -> Node:
 
 def check_consistency(config: Config, tree: Node) -> None:
     """Checks the keys that no statement can set. `compiler/strategy` checks the others."""
-    checks = _check_model, _check_custom_task, _check_task, _check_optimizer, _check_precision
+    checks = _check_model, _check_task, _check_optimizer, _check_precision
     for check in (*checks, _check_recompute, _check_eval, _check_checkpoint, _check_size):
         check(_Given(config, tree))
 
@@ -104,28 +103,17 @@ def _check_model(given: _Given) -> None:
                 raise given.error(f"`{key}` has no effect with `{source}`", key, source, help=help)
 
 
-def _check_custom_task(given: _Given) -> None:
-    if given.config.model.task != "custom":
-        return
-    for key, help in _NOT_FOR_CUSTOM.items():
-        if given.changed(key):
-            message = f"`{key}` has no effect with `model.task=custom`"
-            raise given.error(message, key, "model.task", help=help)
-    if not given.changed("model.module"):
-        help = "name your `nn.Module` in `model.module`"
-        raise given.error("`model.task=custom` needs your own model", "model.task", help=help)
-    if not given.changed("data.dataset"):
-        help = "name it as in `data: {dataset: {_target_: pictures.Pictures}}`"
-        raise given.error("`model.task=custom` needs your own Dataset", "model.task", help=help)
-
-
 def _check_task(given: _Given) -> None:
     task = given.config.model.task
-    for key, tasks in _ONLY_FOR_TASKS.items():
-        if given.changed(key) and task not in tasks:
+    for keys, tasks, for_custom in _ONLY_FOR_TASKS:
+        if task not in tasks and (key := next(filter(given.changed, keys.split()), None)):
             message = f"`{key}` does not apply to `model.task={task}`"
             help = f"set `model.task` to {either(tasks)}, or remove the setting (`~{key}`)"
+            help = for_custom if task == "custom" else help
             raise given.error(message, key, "model.task", help=help)
+    if task == "custom" and not given.changed("data.dataset"):
+        help = "name it as in `data: {dataset: {_target_: pictures.Pictures}}`"
+        raise given.error("`model.task=custom` needs your own Dataset", "model.task", help=help)
 
 
 def _check_optimizer(given: _Given) -> None:

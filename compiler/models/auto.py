@@ -65,7 +65,7 @@ def _saved_class(config: Any) -> Any:
 def _unsuited(config: Any, task: str) -> UserError:
     suited = [name for name in AUTO if _suits(config, name)]
     note = None
-    if task != "seq2seq" and type(config) in AUTO[task].classes and not config.is_encoder_decoder:
+    if task != "seq2seq" and type(config) in AUTO[task].classes and not _has_two_stacks(config):
         is_causal = task == "causal_lm"
         effect = "each position would see its target" if is_causal else "it attends only backwards"
         note = f"{effect}, unless model.config.is_decoder={str(is_causal).lower()}"
@@ -83,6 +83,11 @@ def _suits(config: Any, task: str) -> bool:
         return False
     is_decoder = getattr(config, "is_decoder", None)
     if task == "masked_lm":
-        return not (is_decoder or config.is_encoder_decoder)
+        return not (is_decoder or _has_two_stacks(config))
     is_encoder = is_decoder is False and _suits(config, "masked_lm")
     return not is_encoder
+
+
+def _has_two_stacks(config: Any) -> bool:
+    """BART's causal class takes its decoder alone, whatever the config says."""
+    return config.is_encoder_decoder or type(config) in AUTO["seq2seq"].classes

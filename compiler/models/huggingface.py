@@ -78,11 +78,18 @@ def construct_huggingface(settings: ModelConfig, tokenizer: str | None = None) -
         forward=forward,
         weights=folder if needs_weights else None,
         rename=partial(_rename, module, "model.hf" if needs_weights else "model.weights"),
+        head=_head_of(module) if needs_weights and settings.task not in INPUTS else frozenset(),
         tokenizer=folder if hub.has_tokenizer(folder) else None,
         max_positions=positions if isinstance(positions, int) and positions > 0 else None,
         decoder_start=getattr(module.config, "decoder_start_token_id", None),
         export_files=export_files,
     )
+
+
+def _head_of(module: Any) -> frozenset[str]:
+    """What a class adds to its base model, and the pooler, which only some classes keep."""
+    base = {id(p) for name, p in module.base_model.named_parameters() if "pooler." not in name}
+    return frozenset(name for name, p in module.named_parameters() if id(p) not in base)
 
 
 def _read_config(file: Path, overrides: Mapping[str, Any]) -> Any:
@@ -142,8 +149,10 @@ def _composite_of(config_class: Any, architectures: Container[str]) -> Any:
 def _override(
     values: dict[str, Any], config: Any, overrides: Mapping[str, Any], prefix: str
 ) -> dict[str, Any]:
-    known = {*values, *config.to_dict(), *config.attribute_map}
+    known = {*values, *config.to_dict(), *config.attribute_map, "num_labels"}
     values = dict(values)
+    if overrides.get("num_labels", config.num_labels) != config.num_labels:
+        values = {k: v for k, v in values.items() if k not in ("id2label", "label2id")}
     for name, value in overrides.items():
         key = f"{prefix}.{name}"
         if name in _OURS:

@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardwright.compiler.dsl.layers import DefinedModule
 from shardwright.ir.diagnostics import UserError
@@ -21,12 +22,29 @@ def calling(forward: Callable[..., object], module: nn.Module, task: str) -> Cal
     """`forward`, which runs `module`, as a function of the task's inputs."""
     if task not in INPUTS:
         return forward
-    names, signature = INPUTS[task], _signature(module)
+    names = INPUTS[task]
+    if len(names) == 1:
+        return partial(_tried, forward, module, task)
+    signature = _signature(module)
     named = {n for n, p in signature.parameters.items() if p.kind is not p.POSITIONAL_ONLY}
-    if len(names) > 1 and named.issuperset(names):
+    if named.issuperset(names):
         return lambda *inputs: forward(**dict(zip(names, inputs, strict=True)))
-    if _takes(signature, names):
-        return forward
+    _check_takes(signature, task)
+    return forward
+
+
+def _tried(forward: Callable[..., object], module: nn.Module, task: str, ids: Tensor) -> object:
+    """A hook, a decorator or `__call__` may supply the rest, so only a failure is explained."""
+    try:
+        return forward(ids)
+    except TypeError:
+        _check_takes(_signature(module), task)
+        raise
+
+
+def _check_takes(signature: inspect.Signature, task: str) -> None:
+    if _takes(signature, names := INPUTS[task]):
+        return
     suited = next((other for other, given in INPUTS.items() if _takes(signature, given)), "custom")
     raise UserError(
         f"the model's forward does not take the inputs of `model.task={task}`",

@@ -60,6 +60,8 @@ class Model:
     """To be written into the program's folder."""
     unseeded: list[str]
     """Random parameters that were computed while compiling, and so ignore `train.seed`."""
+    new_head: tuple[str, ...] = ()
+    """Parameters that start fresh, though the others are pretrained."""
 
 
 def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) -> Model:
@@ -76,7 +78,9 @@ def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) 
     saved = None
     if weights := config.weights or built.weights:
         setting = "model.weights" if config.weights else "model.hf"
-        saved = match_weights(Path(weights), tensors, setting=setting, rename=built.rename)
+        saved = match_weights(
+            Path(weights), tensors, setting=setting, rename=built.rename, head=built.head
+        )
     compute_held_tensors(module, tensors, built.tape)
     starting = find_starting_values(tensors, built.tape, saved)
     move_to_meta(module, tensors)
@@ -108,6 +112,7 @@ def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) 
         },
         files=starting.files() | _export_files(built),
         unseeded=starting.unseeded,
+        new_head=tuple(sorted(built.head - saved.keys.keys())) if saved else (),
     )
 
 

@@ -1,7 +1,7 @@
 """Matches the tensors in a file of weights with the model's, before anything is launched."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,11 +31,12 @@ def match_weights(
     *,
     setting: str,
     rename: Callable[[Iterable[str]], dict[str, str]] | None = None,
+    head: Container[str] = (),
 ) -> SavedWeights:
     """Finds every parameter in `path`, which the config key `setting` led to.
 
     `rename` maps names in the model to keys in the files, and drops keys of no use. Without it,
-    each key must be a name in the model.
+    each key must be a name in the model. The parameters of `head` may be absent or of other sizes.
     """
     try:
         files = WeightFiles(path)
@@ -48,6 +49,8 @@ def match_weights(
     keys, missing = {}, []
     for named in tensors:
         found = [key_of[name] for name in named.names if name in key_of]
+        if named.name in head and not any(_fits(files, key, named) for key in found):
+            continue
         if found and named.persistent:
             _check_tensor(files, found, named, setting)
             keys[named.name] = found[0]
@@ -68,6 +71,11 @@ def match_weights(
             help="use the weights of this model, at these sizes",
         )
     return SavedWeights(files, keys)
+
+
+def _fits(files: WeightFiles, key: str, named: NamedTensor) -> bool:
+    stored = files.find(key)
+    return stored is not None and stored.shape == tuple(named.tensor.shape)
 
 
 def _check_tensor(files: WeightFiles, keys: list[str], named: NamedTensor, setting: str) -> None:

@@ -21,6 +21,8 @@ class Constructed:
     """Its own pretrained weights."""
     rename: Callable[[Iterable[str]], dict[str, str]] | None = None
     """From the keys of a weights file, a map of the model's names to them."""
+    head: frozenset[str] = frozenset()
+    """The parameters that start fresh where its weights have none of their size."""
     tokenizer: Path | None = None
     max_positions: int | None = None
     decoder_start: int | None = None

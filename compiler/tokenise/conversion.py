@@ -11,9 +11,11 @@ from shardwright.backends.runtime.data import opening
 from shardwright.backends.runtime.data.corrupted import Pairs
 from shardwright.backends.runtime.data.formats import is_token_file, open_tokens
 from shardwright.backends.runtime.data.makers import MAKERS
+from shardwright.backends.runtime.data.task_dataset import TaskDataset
 from shardwright.backends.runtime.data.tokens import Corpus
 from shardwright.backends.runtime.errors import UsageError, counted
 from shardwright.compiler import tokenise
+from shardwright.compiler.config.keys import default_of, value_of
 from shardwright.compiler.config.schema import Config
 from shardwright.compiler.text import Progress
 from shardwright.compiler.tokenise.markers import find_markers
@@ -67,14 +69,25 @@ class Conversion:
 
     def warn_of_guesses(self, sources: opening.Sources) -> None:
         """Only bytes are known to leave the vocabulary's last tokens unused."""
+        if not sources.maker:
+            return
         corpora = [
             s for s in sources.training if isinstance(s, Corpus) and not isinstance(s, Pairs)
         ]
-        if not (sources.maker and corpora) or self._source or self._data.mask_token is not None:
+        if not corpora and not any(
+            isinstance(s, TaskDataset) and s.hides for s in sources.training
+        ):
+            self.warnings += [
+                f"{key} does not change the training data, which has its own targets"
+                for key in ("data.mask_rate", "data.mask_span", "data.mask_token")
+                if value_of(self._config, key) != default_of(key)
+            ]
+            return
+        if self._source or self._data.mask_token is not None:
             return
         masks = sources.maker.markers.masks
         are_bytes = {path for c in corpora for path in c.paths} <= set(self.written.values())
-        if not are_bytes or masks[-1] < BYTE_VALUES:
+        if not (corpora and are_bytes) or masks[-1] < BYTE_VALUES:
             self.warnings.append(
                 f"with no tokenizer, token {masks[0]} stands for what is hidden"
                 + ", as do those below it" * (len(masks) > 1)

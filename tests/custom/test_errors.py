@@ -92,8 +92,8 @@ def test_items_that_the_forward_cannot_take_are_refused(out):
     ("setting", "cause"),
     [
         ("data.dataset=null", "needs your own Dataset"),
-        ("data.mask_documents=true", "no effect with `model.task=custom`"),
-        ("train.z_loss=0.1", "no effect with `model.task=custom`"),
+        ("data.mask_documents=true", "does not apply to `model.task=custom`"),
+        ("train.z_loss=0.1", "does not apply to `model.task=custom`"),
         ("memory.loss_chunk=2", "cannot run in chunks"),
     ],
 )

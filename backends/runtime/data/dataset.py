@@ -152,24 +152,26 @@ def _inputs_and_targets(item: Any) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(item, tuple | list) and len(item) == 1 and np.ndim(item[0]):
         item = item[0]  # as TensorDataset gives it
     if isinstance(item, tuple | list) and len(item) == 2 and np.ndim(item[0]):
-        return _rows(*item)
+        ids, targets = as_rows(*item)
+        return ids, targets
     if not isinstance(item, Mapping):
         item = {"input_ids": item}
     if "input_ids" not in item:
         raise ValueError("it has no `input_ids`")
     # As in transformers, labels line up with the ids, and the attention mask marks padding.
-    ids, labels = _rows(item["input_ids"], item.get("labels", item["input_ids"]))
+    ids, labels = as_rows(item["input_ids"], item.get("labels", item["input_ids"]))
     if "attention_mask" in item:
-        real = _rows(ids, item["attention_mask"])[1] != 0
+        real = as_rows(ids, item["attention_mask"])[1] != 0
         ids, labels = ids[real], labels[real]
     return ids[:-1], labels[1:]
 
 
-def _rows(first: Any, second: Any) -> tuple[np.ndarray, np.ndarray]:
-    rows = [row.numpy() if torch.is_tensor(row) else np.asarray(row) for row in (first, second)]
+def as_rows(*parts: Any) -> list[np.ndarray]:
+    """Rows of tokens, of one length."""
+    rows = [row.numpy() if torch.is_tensor(row) else np.asarray(row) for row in parts]
     for row in rows:
         if row.ndim != 1 or (row.size and row.dtype.kind not in "iub"):
             raise ValueError(f"it holds {row.dtype.name} of shape {list(row.shape)}, not tokens")
-    if len(rows[0]) != len(rows[1]):
-        raise ValueError(f"its parts have {len(rows[0])} and {len(rows[1])} tokens")
-    return rows[0].astype(np.int64), rows[1].astype(np.int64)
+        if len(row) != len(rows[0]):
+            raise ValueError(f"its parts have {len(rows[0])} and {len(row)} tokens")
+    return [row.astype(np.int64) for row in rows]

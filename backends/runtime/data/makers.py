@@ -47,6 +47,8 @@ class Maker(ABC):
     target_len: int
     longest_span: int
     """In words, unless `data.mask_span` says otherwise."""
+    is_aligned: bool
+    """Whether each target is for the input in its place."""
 
     def __init__(self, program: Path, settings: Mapping[str, Any]) -> None:
         data = settings["data"]
@@ -81,14 +83,23 @@ class Maker(ABC):
             "targets": _padded(targets, self.target_len, IGNORED),
         }
 
-    def _framed(self, tokens: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The text between the markers, and which of those tokens may be hidden.
+    def cut(self, tokens: np.ndarray, length: int) -> np.ndarray:
+        """A source or a target that is too long loses its end, but not its closing markers."""
+        if len(tokens) <= length:
+            return tokens
+        closing = min(len(self.markers.after), length - 1)
+        return np.concatenate([tokens[: length - closing], tokens[len(tokens) - closing :]])
 
-        Records come with markers of their own. Between two of them, only the closing ones stay.
-        """
+    def is_text(self, tokens: np.ndarray) -> np.ndarray:
+        """Records come with markers of their own. Between two, only the closing ones stay."""
         before, after = self.markers.before, self.markers.after
         kept = ~np.isin(tokens, [token for token in before if token not in after])
         kept[-1:] &= ~np.isin(tokens[-1:], after)
+        return kept
+
+    def _framed(self, tokens: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The text between the markers, and which of those tokens may be hidden."""
+        before, after, kept = self.markers.before, self.markers.after, self.is_text(tokens)
         framed = np.concatenate([before, tokens[kept], after]).astype(np.int64)
         free = np.pad(counts[kept], (len(before), len(after)))
         return framed, free & ~np.isin(framed, self.markers.special)
@@ -106,7 +117,7 @@ class Maker(ABC):
 
 
 class MaskedLM(Maker):
-    longest_span = 3
+    longest_span, is_aligned = 3, True
 
     def check_corruption(self) -> None:
         if not self.markers.masks:
@@ -124,7 +135,7 @@ class MaskedLM(Maker):
 
 
 class Seq2Seq(Maker):
-    longest_span = 10
+    longest_span, is_aligned = 10, False
 
     def __init__(self, program: Path, settings: Mapping[str, Any]) -> None:
         super().__init__(program, settings)
@@ -168,13 +179,6 @@ class Seq2Seq(Maker):
         shifted = np.concatenate([[start], np.where(targets == IGNORED, pad, targets)[:-1]])
         decoder = {"decoder_ids": _padded(shifted, self.target_len, pad)}
         return super().from_pair(ids, targets) | decoder
-
-    def cut(self, tokens: np.ndarray, length: int) -> np.ndarray:
-        """A source or a target that is too long loses its end, but not its closing markers."""
-        if len(tokens) <= length:
-            return tokens
-        closing = min(len(self.markers.after), length - 1)
-        return np.concatenate([tokens[: length - closing], tokens[len(tokens) - closing :]])
 
 
 MAKERS: dict[str, type[Maker]] = {"masked_lm": MaskedLM, "seq2seq": Seq2Seq}

@@ -15,6 +15,7 @@ from .documents import Documents
 from .makers import Maker, Seq2Seq, maker_for
 from .named import NamedDataset
 from .source import Source
+from .task_dataset import TaskDataset
 from .tokens import Corpus
 
 FOLDER = "data"
@@ -70,6 +71,11 @@ def open_sources(program: Path, settings: Mapping[str, Any], vocab: int) -> Sour
         if "sample" in prepared:
             form, tables = prepared["sample"], prepared["tables"]
             return NamedDataset(program / MODULES, arguments, key, form, tables)
+        if maker:
+            truncates = overlong == "truncate"
+            return TaskDataset(
+                program / MODULES, arguments, key, maker, vocab=vocab, truncates=truncates
+            )
         described = {**data, "dataset": arguments}
         return UserDataset(program, described, vocab=vocab, seq_len=seq_len, key=key)
 
