@@ -52,6 +52,7 @@ model Megatron(
   ffn=8 * hidden // 3 // 64 * 64 if activation == "swiglu" else 4 * hidden,
   position="learned", context=2048, rope_theta=10000, rms_norm=false, norm_eps=1e-5,
   bias=true, qkv_bias=bias, tied=true, dropout=0.1, attention_dropout=0.1, std=0.02,
+  experts=0, top_k=2, expert_ffn=ffn, normalize=true,
 ) {
   require kv_heads > 0 and heads % kv_heads == 0, "`kv_heads` must divide `heads`"
   require ffn > 0, "`ffn` must be above 0; with swiglu and `hidden` below 24, set it (--ffn-hidden-size)"
@@ -62,6 +63,7 @@ model Megatron(
   require (
     position == "learned" or position == "rotary" or position == "none"
   ), "`position` must be learned, rotary or none"
+  require experts == 0 or (activation == "swiglu" and not bias), "`experts` need swiglu and no bias"
 
   rows    = (vocab + vocab_multiple - 1) // vocab_multiple * vocab_multiple
   theta   = rope_theta if position == "rotary" else 0
@@ -72,7 +74,8 @@ model Megatron(
   blocks = Block(
     hidden,
     Attention(hidden, heads, kv_heads, head_size, theta, qkv_bias, bias, attention_dropout, std, out_std),
-    GatedMLP(hidden, ffn, bias, std, out_std) if activation == "swiglu"
+    Experts(hidden, expert_ffn, experts, top_k, normalize, std) if experts > 0
+      else GatedMLP(hidden, ffn, bias, std, out_std) if activation == "swiglu"
       else MLP(hidden, ffn, activation, bias, std, out_std),
     rms_norm, norm_eps, dropout,
   ) * layers

@@ -161,3 +161,22 @@ def test_boards(imported, enabled, expected):
     boards = {"tensorboard": {"enabled": enabled}, "wandb": {"enabled": enabled, "project": "p"}}
     monitor = imported({"train_batch_size": 2, **boards}).load().config.monitor
     assert (monitor.tensorboard, monitor.wandb) == expected
+
+
+@pytest.mark.parametrize(
+    ("params", "scheduler", "adam", "muon"),
+    [
+        ({"lr": 0.5}, {}, 0.5, 0.5),
+        ({}, {}, 3e-4, 0.02),
+        ({"lr": 0.5, "muon_lr": 2, "ns_method": "gram"}, {}, 0.5, 2),
+        ({"lr": 0.5, "adam_lr": 0.1}, {}, 0.1, 0.5),
+        ({"muon_lr": 2}, {"type": "WarmupLR", "params": {"warmup_max_lr": 0.1}}, 0.1, 0.1),
+    ],
+)
+def test_muon_and_adam_have_their_own_rates(imported, params, scheduler, adam, muon):
+    scheduled = {"scheduler": scheduler} if scheduler else {}
+    result = imported({MICRO: 1, "optimizer": {"type": "Muon", "params": params}, **scheduled})
+    options = result.load().config.optimizer
+    assert (options.name, options.momentum, options.eps) == ("muon", 0.95, 1e-10)
+    assert (options.lr, options.lr * options.muon_lr_scale) == pytest.approx((adam, muon))
+    assert not result.unsupported

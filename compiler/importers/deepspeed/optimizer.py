@@ -16,6 +16,9 @@ from shardwright.compiler.importers.translation import (
 _OPTIONS, _SCHEDULE = "optimizer.params.", "scheduler.params."
 _TRAINER_RATE = 5e-5
 """What the Hugging Face Trainer puts for "auto" unless it is told otherwise."""
+_MUON_RATE, _BESIDE_MUON = 0.02, 3e-4
+"""Their rates for Muon, and for Adam beside it, where none is given."""
+_OWN_RATES = (_OPTIONS + "muon_lr", _OPTIONS + "adam_lr")
 
 _SCHEDULERS = {
     # Our schedule, and the steps by which their decay lags.
@@ -43,7 +46,8 @@ def translate_optimizer(source: Translation) -> None:
 def _translate_rule(source: Translation) -> None:
     kind, mode, uses_torch = "optimizer.type", _OPTIONS + "adam_w_mode", _OPTIONS + "torch_adam"
     rule, decay = source.get(kind, word), 0.0
-    source.copy(_OPTIONS + "lr", "optimizer.lr", number, 1e-3, if_open=_TRAINER_RATE)
+    usual = _BESIDE_MUON if rule == "muon" else 1e-3
+    source.copy(_OPTIONS + "lr", "optimizer.lr", number, usual, if_open=_TRAINER_RATE)
     if rule in ("adam", "adamw"):
         rule = "adamw" if rule == "adamw" or source.get(mode, switch, True) else "adam"
         source.put("optimizer.name", rule, kind, mode)
@@ -61,6 +65,9 @@ def _translate_rule(source: Translation) -> None:
         source.copy(_OPTIONS + "momentum", "optimizer.momentum", number)
         source.expect(_OPTIONS + "nesterov", switch, False, "there is no Nesterov momentum")
         source.expect(_OPTIONS + "dampening", number, 0, "there is no dampening")
+    elif rule == "muon":
+        source.put("optimizer.name", rule, kind)
+        _translate_muon(source)
     elif rule is None:
         source.leave(kind, "optimizer.name", REQUIRED)
     else:
@@ -69,6 +76,32 @@ def _translate_rule(source: Translation) -> None:
         )
     source.copy(_OPTIONS + "weight_decay", "optimizer.weight_decay", number, decay, if_open=0.0)
     source.put("optimizer.weight_decay_on", "all", "biases and norms decay too")
+
+
+def _translate_muon(source: Translation) -> None:
+    source.copy(_OPTIONS + "momentum", "optimizer.momentum", number, 0.95)
+    source.copy(_OPTIONS + "betas", "optimizer.betas", _pair, [0.9, 0.95], if_open=[0.9, 0.999])
+    source.copy(_OPTIONS + "eps", "optimizer.eps", number, 1e-10, if_open=1e-8)
+    source.skip("both methods make the same iteration", _OPTIONS + "ns_method")
+    source.expect(_OPTIONS + "per_head_muon", switch, False, "a matrix is orthogonalised whole")
+
+    key, shared, (muon, adam) = "optimizer.muon_lr_scale", _OPTIONS + "lr", _OWN_RATES
+    if adam in source:
+        source.forget(shared)
+        source.skip(f"`{adam}` replaces it for Adam", shared)
+        source.copy(adam, "optimizer.lr", number, if_open=REQUIRED)
+    if shared in source and muon not in source and adam not in source:
+        return
+    rates = [
+        source.get(own if own in source else shared, number)
+        if own in source or shared in source
+        else usual
+        for own, usual in ((muon, _MUON_RATE), (adam, _BESIDE_MUON))
+    ]
+    if all(rates):
+        source.put(key, rates[0] / rates[1], muon, note="Muon's rate over Adam's")
+    else:
+        source.leave(muon, key, REQUIRED)
 
 
 def _translate_scheduler(source: Translation) -> None:
@@ -114,6 +147,10 @@ def _translate_rates(source: Translation, *, decays: bool) -> None:
         _SCHEDULE + "warmup_max_lr",
         _SCHEDULE + "warmup_min_lr",
     )
+    if (highest in source or decays) and source.settings.pop("optimizer.muon_lr_scale", None):
+        for name in _OWN_RATES:
+            source.forget(name)
+        source.skip("the scheduler gives Muon and Adam one rate", *_OWN_RATES)
     if source.is_open(highest):  # The Trainer gives both the same value.
         source.leave(highest, "optimizer.lr", source.settings.get("optimizer.lr", _TRAINER_RATE))
     elif (peak := source.get(highest, number, 1e-3 if decays else None)) is not None:

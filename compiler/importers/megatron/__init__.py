@@ -6,6 +6,7 @@ from pathlib import Path
 from shardwright.compiler.importers.megatron import tables
 from shardwright.compiler.importers.megatron.command import find_command
 from shardwright.compiler.importers.megatron.data import translate_checkpoints, translate_data
+from shardwright.compiler.importers.megatron.experts import translate_experts
 from shardwright.compiler.importers.megatron.layout import translate_layout
 from shardwright.compiler.importers.megatron.model import translate_model
 from shardwright.compiler.importers.megatron.monitor import translate_monitor
@@ -22,6 +23,7 @@ def translate_script(
     translate_model(source, command.program, path.parent)
     translate_layout(source, command.nodes, command.ranks_per_node)
     translate_optimizer(source, translate_step(source))
+    translate_experts(source)
     translate_data(source, path.parent)
     translate_checkpoints(source)
     translate_monitor(source)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.compiler.importers.megatron.flags import copy, is_on, path_of, spelled
+from shardwright.compiler.importers.megatron.hiding import translate_hiding
 from shardwright.compiler.importers.translation import (
     REQUIRED,
     Translation,
@@ -31,7 +32,13 @@ def translate_data(source: Translation, folder: Path) -> None:
         if weights := _copy_paths(source, name, "data.path", folder):
             source.put("data.weights", weights, name)
         _translate_evaluation(source, folder, is_split=name == "--data-path")
+    if task := source.settings.get("model.task"):
+        translate_hiding(source, task)
+    else:
+        _translate_documents(source)
 
+
+def _translate_documents(source: Translation) -> None:
     mask, positions = "--reset-attention-mask", "--reset-position-ids"
     is_masked, restarts = is_on(source, mask), is_on(source, positions)
     if is_masked and (restarts or source.settings.get("model.args.position") != "learned"):

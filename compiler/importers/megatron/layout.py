@@ -13,11 +13,7 @@ _SHARDING = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 
 def translate_layout(source: Translation, nodes: int | None, per_node: int | None) -> None:
     tp = copy(source, spelled(source, *TENSOR_RANKS), "parallel.tp", count, 1)
     pp = copy(source, "--pipeline-model-parallel-size", "parallel.pp", count, 1)
-    source.expect(
-        _CONTEXT_RANKS, count, 1, "each rank takes whole sequences, and needs more memory"
-    )
-    source.expect("--expert-model-parallel-size", count, 1, "there are no experts")
-    cp = None if source.is_open(_CONTEXT_RANKS) else source.get(_CONTEXT_RANKS, count, 1)
+    cp = copy(source, _CONTEXT_RANKS, "parallel.cp", count) if _CONTEXT_RANKS in source else 1
 
     if not (nodes and per_node and tp and pp and cp):
         source.record(Verdict.OPEN, "the world size", "the script does not fix it; set parallel.dp")

@@ -1,25 +1,18 @@
-"""The model's flags, as arguments of conf/models/megatron.sw."""
+"""The model's flags, as arguments of the shipped `megatron`, `bert` or `t5`."""
 
-import json
 import re
 from pathlib import Path
 
-from shardwright.compiler.importers.megatron.flags import choose, copy, is_on, path_of, spelled
-from shardwright.compiler.importers.megatron.layout import TENSOR_RANKS
-from shardwright.compiler.importers.translation import (
-    REQUIRED,
-    Translation,
-    count,
-    number,
-    text,
-    word,
-)
+from shardwright.compiler.importers.megatron.flags import choose, copy, is_on, spelled
+from shardwright.compiler.importers.megatron.vocabulary import translate_vocabulary
+from shardwright.compiler.importers.translation import REQUIRED, Translation, count, number, word
 
 _ARGS = "model.args."
-_GPT2_VOCAB = 50257
+_PROGRAMS = r"(?<![a-z])(bert|t5|mamba|hybrid|retro|vision|vlm|ict)(?![a-z])"
+_TASKS = {"bert": "masked_lm", "t5": "seq2seq"}
 _NUMBERS = (
     # The flag's names, our argument, its kind and their default.
-    (("--num-layers",), "layers", count, REQUIRED),
+    (("--num-layers", "--encoder-num-layers"), "layers", count, REQUIRED),
     (("--hidden-size",), "hidden", count, REQUIRED),
     (("--num-attention-heads",), "heads", count, REQUIRED),
     (("--ffn-hidden-size",), "ffn", count, None),
@@ -29,24 +22,48 @@ _NUMBERS = (
     (("--attention-dropout",), "attention_dropout", number, 0.1),
     (("--init-method-std",), "std", number, 0.02),
 )
-_SWITCHES = (
-    # The flag, our argument, and its value with the flag.
-    ("--disable-bias-linear", "bias", False),
-    ("--untie-embeddings-and-output-weights", "tied", False),
+_ONLY_FOR_GPT = (
+    "--disable-bias-linear --group-query-attention --num-query-groups --swiglu --squared-relu "
+    "--use-rotary-position-embeddings --rotary-base --rotary-percent"
 )
 
 
 def translate_model(source: Translation, program: str, folder: Path) -> None:
-    if other := re.search(
-        r"(?<![a-z])(bert|t5|mamba|hybrid|retro|vision|vlm|ict)(?![a-z])", Path(program).name
-    ):
-        source.refuse(Path(program).name, f"it trains {other[1]}, not a GPT", instead="model.spec")
+    found = re.search(_PROGRAMS, name := Path(program).name)
+    spec = found[1] if found else "megatron"
+    if found and spec not in _TASKS:
+        source.refuse(name, f"it trains {spec}, not a GPT, BERT or T5", instead="model.spec")
     else:
-        source.put("model.spec", "megatron", "the model")
+        source.put("model.spec", spec, "the model")
     for names, argument, kind, default in _NUMBERS:
         copy(source, spelled(source, *names), _ARGS + argument, kind, default)
-    for name, argument, value in _SWITCHES:
-        source.put(_ARGS + argument, value if is_on(source, name) else not value, name)
+    name = "--untie-embeddings-and-output-weights"
+    source.put(_ARGS + "tied", not is_on(source, name), name)
+    if spec in _TASKS:
+        _translate_encoder(source, spec)
+    else:
+        _translate_gpt(source)
+    translate_vocabulary(source, folder, "bertwordpiece" if spec in _TASKS else "gpt2bpetokenizer")
+
+
+def _translate_encoder(source: Translation, spec: str) -> None:
+    source.put("model.task", _TASKS[spec], "the model")
+    if spec == "t5":
+        copy(source, "--decoder-num-layers", _ARGS + "decoder_layers", count)
+    copy(source, "--max-position-embeddings", _ARGS + "context", count, REQUIRED)
+    tanh, unfused = "--openai-gelu", "--no-bias-gelu-fusion"
+    is_tanh = is_on(source, tanh) or not is_on(source, unfused)
+    source.put(_ARGS + "tanh_gelu", is_tanh, "the activation", tanh, unfused)
+    reason = f"the shipped `{spec}` has no such option"
+    source.expect("--normalization", word, "layernorm", reason)
+    source.expect("--position-embedding-type", word, "learned_absolute", reason)
+    for name in filter(source.__contains__, _ONLY_FOR_GPT.split()):
+        source.refuse(name, reason)
+    source.skip("every linear has a bias", "--add-qkv-bias")
+
+
+def _translate_gpt(source: Translation) -> None:
+    source.put(_ARGS + "bias", not is_on(source, name := "--disable-bias-linear"), name)
     if is_on(source, "--add-qkv-bias"):
         source.put(_ARGS + "qkv_bias", True, "--add-qkv-bias")
     if is_on(source, name := "--group-query-attention"):
@@ -60,7 +77,6 @@ def translate_model(source: Translation, program: str, folder: Path) -> None:
     choose(source, "--normalization", _ARGS + "rms_norm", norms, "layernorm")
     _translate_activation(source)
     _translate_positions(source)
-    _translate_vocabulary(source, folder)
 
 
 def _translate_activation(source: Translation) -> None:
@@ -92,39 +108,3 @@ def _translate_positions(source: Translation) -> None:
         copy(source, length, _ARGS + "context", count, REQUIRED)
     else:
         source.skip("there is no table of positions", length, "--no-position-embedding")
-
-
-def _translate_vocabulary(source: Translation, folder: Path) -> None:
-    key, kind = _ARGS + "vocab", source.get("--tokenizer-type", word, "gpt2bpetokenizer")
-    size = spelled(source, "--padded-vocab-size", "--vocab-size")
-    if size in source:
-        copy(source, size, key, count)
-    elif tokens := _tokens_in(source.get("--vocab-file", text), folder):
-        source.put(key, tokens, "--vocab-file")
-    elif (
-        kind == "gpt2bpetokenizer"
-        and "--vocab-file" in source
-        and not source.is_open("--tokenizer-type")
-    ):
-        source.put(key, _GPT2_VOCAB, "the vocabulary", note="GPT-2's, as --vocab-file is not here")
-    else:
-        source.leave("the tokenizer's size", key, REQUIRED)
-
-    name, ranks = "--make-vocab-size-divisible-by", spelled(source, *TENSOR_RANKS)
-    if size == "--padded-vocab-size" and size in source:
-        source.put(key + "_multiple", 1, size)
-        source.skip("the padded size is given", name, "--vocab-size")
-    elif source.is_open(name):
-        source.leave(name, key + "_multiple", REQUIRED)
-    else:
-        multiple = source.get(name, count, 128) * source.get(ranks, count, 1)
-        source.put(key + "_multiple", multiple, name, note="times the script's tp")
-
-
-def _tokens_in(vocab_file: str | None, folder: Path) -> int | None:
-    path = Path(path_of(vocab_file or "", folder))
-    try:
-        tokens = json.loads(path.read_bytes()) if path.is_file() else None
-    except (OSError, ValueError, RecursionError):
-        return None
-    return len(tokens) if isinstance(tokens, dict) else None

@@ -1,6 +1,7 @@
 """The update rule and the schedule. Megatron-LM counts its schedule in samples."""
 
 from shardwright.compiler.importers.megatron.flags import choose, copy, spelled
+from shardwright.compiler.importers.megatron.muon import translate_muon
 from shardwright.compiler.importers.translation import (
     REQUIRED,
     Translation,
@@ -9,6 +10,7 @@ from shardwright.compiler.importers.translation import (
     word,
 )
 
+_RULES = {"adam": "adamw", "sgd": "sgd", "muon": "muon", "dist_muon": "muon"}
 _SCHEDULES = {
     "constant": "constant",
     "linear": "linear",
@@ -25,7 +27,7 @@ _COOLDOWNS = {
 
 
 def translate_optimizer(source: Translation, batch: int | None) -> None:
-    rule = choose(source, "--optimizer", "optimizer.name", {"adam": "adamw", "sgd": "sgd"}, "adam")
+    rule = choose(source, "--optimizer", "optimizer.name", _RULES, "adam")
     betas = {"--adam-beta1": 0.9, "--adam-beta2": 0.999}
     if rule == "sgd":
         copy(source, "--sgd-momentum", "optimizer.momentum", number, 0.9)
@@ -38,6 +40,10 @@ def translate_optimizer(source: Translation, batch: int | None) -> None:
         copy(source, "--adam-eps", "optimizer.eps", number, 1e-8)
         source.skip("the optimizer is not SGD", "--sgd-momentum")
     copy(source, "--weight-decay", "optimizer.weight_decay", number, 0.01)
+    if rule == "muon":
+        translate_muon(source)
+    else:
+        source.skip("the optimizer is not Muon", *source.unsettled("--muon-"))
     source.expect("--weight-decay-incr-style", word, "constant", "weight decay is constant")
     copy(source, "--lr", "optimizer.lr", number, REQUIRED)
     _translate_schedule(source, batch)

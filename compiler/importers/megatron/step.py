@@ -1,6 +1,6 @@
 """The batch, the run's length and precision."""
 
-from shardwright.compiler.importers.megatron.flags import copy, is_on
+from shardwright.compiler.importers.megatron.flags import copy, is_on, spelled
 from shardwright.compiler.importers.translation import (
     REQUIRED,
     Translation,
@@ -19,7 +19,8 @@ _LOSS_SCALE = (
 
 def translate_step(source: Translation) -> int | None:
     """Returns the samples in a step, if they are known."""
-    copy(source, "--seq-length", "train.seq_len", count, REQUIRED)
+    length = spelled(source, "--seq-length", "--encoder-seq-length")
+    copy(source, length, "train.seq_len", count, REQUIRED)
     micro = copy(source, "--micro-batch-size", "train.micro_batch", count, REQUIRED)
     batch = copy(source, name := "--global-batch-size", "train.global_batch", count)
     if name not in source:

@@ -1,13 +1,14 @@
 """Megatron-LM's flags that have no counterpart, by reason, without their leading `--`."""
 
 UNSUPPORTED = {
-    "there are no experts, so the model is dense": "num-experts moe-* expert-* topk",
+    "the shipped model's experts, if it has any, have no such option": "moe-* expert-* topk",
+    "Muon has no such option": "muon-*",
     "the shipped model has no such option": "qk-layernorm qk-l2-norm multi-latent-attention "
     "*-lora-rank qk-head-dim qk-pos-emb-head-dim v-head-dim mtp-* window-size use-rope-scaling "
     "rope-scaling-factor rotary-seq-len-interpolation-factor rotary-scaling-factor no-rope-freq "
     "apply-residual-connection-post-layernorm init-method-xavier-uniform quick-geglu hybrid-* "
     "embedding-init-method-std no-position-embedding spec encoder-* decoder-seq-length "
-    "decoder-num-layers fp32-residual-connection vocab-extra-ids",
+    "decoder-num-layers fp32-residual-connection vocab-extra-ids relative-attention-*",
     "precision is fp32, bf16 or fp16": "fp8-* fp4-* first-last-layers-bf16",
     "master weights and moments are fp32": "use-precision-aware-optimizer main-*-dtype "
     "exp-avg*-dtype",
@@ -32,10 +33,11 @@ NOT_NEEDED = {
     "the compiler plans buckets and overlap": "overlap-* no-overlap-* tp-comm-* ddp-* DDP-impl "
     "no-async-tensor-model-parallel-allreduce no-align-* no-scatter-gather-tensors-in-pipeline "
     "use-ring-exchange-p2p *contiguous-buffers-in-* defer-embedding-wgrad-compute cp-comm-type "
-    "wgrad-deferral-limit use-tp-pp-dp-mapping no-pipeline-parallel",
+    "wgrad-deferral-limit use-tp-pp-dp-mapping no-pipeline-parallel "
+    "hierarchical-context-parallel-sizes",
     "the compiler balances the stages; a strategy can place the cuts": "decoder-first-pipeline-* "
     "decoder-last-pipeline-* account-for-*-in-pipeline-split pipeline-model-parallel-layout "
-    "standalone-embedding-stage",
+    "standalone-embedding-stage pipeline-model-parallel-split-rank",
     "it only tunes recompute": "distribute-saved-activations deepspeed-activation-checkpointing",
     "with fresh weights it is the same model": "apply-layernorm-1p rotary-interleaved",
     "the loss is always the mean over the step's tokens": "calculate-per-token-loss",
