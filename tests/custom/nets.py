@@ -23,6 +23,8 @@ class Pictures:
         image, counts = torch.randn(3, 8, 8, generator=generator), index > 1 and index % 5 != 3
         item = {
             **dict.fromkeys(["image", "pixel_values"], image),
+            "input_ids": torch.randint(31, (6,), generator=generator),
+            "attention_mask": (torch.arange(6) <= index % 6).long(),
             "label": index % CLASSES,
             "labels": index % CLASSES if counts else -100,
             "worth": counts * (0.1 + index % 7) / 9,

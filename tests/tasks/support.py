@@ -99,11 +99,11 @@ def train_on_samples(module, out, config):
         return [corpus.draw(position, (train.seed,), True) for position in positions]
 
     steps = list(map(samples, range(train.steps)))
-    targets = [torch.cat(list(map(_unpadded_targets, step)), 1) for step in steps]
+    targets = [torch.cat(list(map(unpadded_targets, step)), 1) for step in steps]
     return train_on(module, config, targets, lambda m, step: predict_apart(m, steps[step]))
 
 
-def _unpadded_targets(sample):
+def unpadded_targets(sample):
     targets = sample["targets"]
     is_kept = targets != IGNORED if "decoder_ids" in sample else sample["attention_mask"] == 1
     return targets[is_kept][None]
@@ -113,7 +113,7 @@ def predict_apart(module, samples):
     """The logits, end to end. transformers makes a decoder's inputs by itself."""
     rows = []
     for sample in samples:
-        ids, targets = sample["ids"][sample["attention_mask"] == 1][None], _unpadded_targets(sample)
+        ids, targets = sample["ids"][sample["attention_mask"] == 1][None], unpadded_targets(sample)
         if isinstance(module, PreTrainedModel):
             rows += module(input_ids=ids, labels=targets).logits
         elif "decoder_ids" in sample:

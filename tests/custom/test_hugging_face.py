@@ -1,0 +1,74 @@
+"""transformers' classifiers, which return their own loss."""
+
+import pytest
+import torch
+import transformers
+from transformers import BertConfig, ViTConfig
+
+from shardwright.compiler import cli
+from shardwright.compiler.summary import print_summary
+from tests.custom import nets
+from tests.custom.support import CustomCase
+from tests.support.division import layer_division
+from tests.support.oracle import randomize
+from tests.support.ranks import run_program
+from tests.support.thorough import thorough
+
+_SIZES = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_labels": nets.CLASSES,
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
+}
+VIT, BERT = "ViTForImageClassification", "BertForSequenceClassification"
+_PICTURES = ViTConfig(**_SIZES, image_size=8, patch_size=4), ["pixel_values", "labels"]
+_TEXTS = BertConfig(**_SIZES, vocab_size=31), ["input_ids", "attention_mask", "labels"]
+
+
+def saved_case(folder, name):
+    config, keys = _PICTURES if name.startswith("ViT") else _TEXTS
+    module = randomize(getattr(transformers, name)(config))
+    module.save_pretrained(folder / "hf")
+    model = {"task": "custom", "hf": str(folder / "hf")}
+    return CustomCase(folder, module, model, dataset={"keys": keys})
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        (VIT, "tp=2 sequence=true"),
+        thorough(VIT, "dp=2 tp=2 pp=2 zero=3 sequence=true"),
+        thorough(BERT, "tp=2 pp=2"),
+    ],
+)
+def test_a_classifier_matches_the_plain_model(tmp_path, out, name, layout):
+    assert not layer_division(saved_case(tmp_path, name).check(out, layout)).whole
+
+
+@pytest.mark.parametrize(
+    ("saved", "name", "fresh"),
+    [
+        ("BertForMaskedLM", BERT, {"bert.pooler.dense", "classifier"}),
+        thorough(VIT, VIT, {"classifier"}),
+    ],
+)
+def test_a_new_head_starts_fresh_and_is_exported(tmp_path, out, saved, name, fresh, capsys):
+    case = saved_case(tmp_path, saved)
+    changes = f"model.config.architectures=[{name}] model.config.num_labels=7"
+    compiled = case.compile(out, changes, "optimizer.lr=0 train.steps=1")
+    assert {each.rpartition(".")[0] for each in compiled.model.new_head} == fresh
+    print_summary(compiled)
+    assert "start fresh" in " ".join("".join(capsys.readouterr()).split())
+    run_program(out)
+    assert cli.main(["export", str(out / "run"), str(tmp_path / "export")]) == 0
+    tuned, report = getattr(transformers, name).from_pretrained(
+        tmp_path / "export", output_loading_info=True
+    )
+    assert not any(report.values())
+    assert tuned.classifier.weight.shape[0] == 7
+    assert tuned.classifier.weight.std() > 0
+    for key, value in case.module.base_model.state_dict().items():
+        assert torch.equal(tuned.base_model.state_dict()[key], value)
