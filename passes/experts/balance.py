@@ -9,6 +9,7 @@ from shardwright.ir.diagnostics import UserError
 from shardwright.ir.graph import Block, Graph, Op, Value
 from shardwright.ir.types import TensorType
 from shardwright.passes import dataflow
+from shardwright.passes.backward import needs_of_calls
 from shardwright.passes.base import Pass
 from shardwright.passes.canonicalize.spellings import reshape
 from shardwright.passes.costs import matmul_flops
@@ -33,6 +34,13 @@ class BalanceLoss(Pass[Graph, Graph]):
     def apply(self, graph: Graph) -> Graph:
         if not has_experts(graph):
             raise UserError("the model has no experts to balance", key=_KEY, help="leave it out")
+        if not _reaches_training(graph):
+            raise UserError(
+                "the balance loss reaches no trained parameter",
+                key=_KEY,
+                note="every router is frozen, and so is all that comes before one",
+                help="leave it out",
+            )
         head = graph.block_of(graph.calls[-1]).forward
         targets = next(op.result for op in head.ops if op.kind == "batch" and "targets" in op.args)
         mark = partial(self._marked, targets=targets.type)
@@ -58,6 +66,14 @@ class BalanceLoss(Pass[Graph, Graph]):
         marked = b("balanced", weights, logits, counts, batch, **options)
         marked.name = weights.name
         return b.append(replace(op, args=(x, chosen, marked, up, *rest)))[0]
+
+
+def _reaches_training(graph: Graph) -> bool:
+    for call, needs in zip(graph.calls, needs_of_calls(graph), strict=True):
+        body = graph.block_of(call).forward
+        if not needs.values(body).isdisjoint(op.args[2] for op in body.ops if op.kind == "experts"):
+            return True
+    return False
 
 
 def _router(b: Builder, op: Op) -> tuple[Value, bool]:

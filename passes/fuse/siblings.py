@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from shardwright.ir.extents import ALIGNMENT
 from shardwright.ir.graph import Op, Value
 from shardwright.ir.joined import factored, joined_type
-from shardwright.ir.types import LOCAL, PARTIAL, Placement, Shard
+from shardwright.ir.types import PARTIAL, Placement, Shard
 from shardwright.passes.fuse.site import Site, common_origin
 
 
@@ -40,7 +40,7 @@ def _family(site: Site, linear: Op, reads: Counter[str]) -> Hashable:
         if leaves_a_gap or weight.args[0] not in site.kinds:
             return None
         kinds.append((site.kinds[weight.args[0]], value.dtype, _spread(value, 0)))
-    if any(where in (PARTIAL, LOCAL) for _, where in linear.result.type.placements):
+    if any(where is PARTIAL for _, where in linear.result.type.placements):
         return None
     return x, tuple(kinds), _spread(linear.result, x.ndim - 1), site.enclosure(linear)
 

@@ -9,8 +9,9 @@ from dataclasses import replace
 from shardwright.ir.builder import Builder
 from shardwright.ir.graph import Op, Region, Value
 from shardwright.ir.operators import conversion
-from shardwright.ir.types import COPY, PARTIAL, REPLICATE, Placement, Shard, TensorType
-from shardwright.passes.canonicalize.spellings import cast
+from shardwright.ir.types import COPY, LOCAL, PARTIAL, REPLICATE, Placement, Shard, TensorType
+from shardwright.passes.canonicalize.spellings import cast, reshape
+from shardwright.passes.tensor.branches import Branch, find_sharing
 from shardwright.passes.tensor.local import Site, padding_value, run_locally
 from shardwright.passes.tensor.propagate import Propagator
 from shardwright.passes.tensor.rules import broadcasts_freely
@@ -24,17 +25,22 @@ class Lowering:
         self.made: dict[Value, Value] = {}
         self.converted: dict[tuple[Value, Placement], Value] = {}
         self.masked: dict[tuple[Value, float], Value] = {}
+        self.sharing = find_sharing(plan.body, self._split_needs)
 
     def run(self, edges: Mapping[Value, Placement]) -> Region:
         """`edges` places the block's inputs and outputs; those left out are replicated."""
         body = self.plan.body
         for value in body.inputs:
             self.made[value] = self._moved(value, edges.get(value, REPLICATE))
-        for op in body.ops:
+        summed = self.sharing.summed
+        put_off = {op for each in summed.values() for op in (*each.layer[1:], *each.low_rank)}
+        for op in (op for op in body.ops if op not in put_off):
             self.b.origin = op.origin
             if op.kind == "weight" and op.result in self.plan.demands:
                 weight = self._moved(op.result, self._weight_placement(op.result))
                 results = self.b.append(replace(op, results=(weight,)))
+            elif op in summed:
+                results = (self._sum_with_layer(summed[op]),)
             else:
                 results = self._lower(op)
             self.made.update(zip(op.results, results, strict=True))
@@ -46,6 +52,9 @@ class Lowering:
 
     def _needs(self, op: Op) -> list[Placement]:
         """The placement that an operator needs of each operand."""
+        return [COPY] * len(op.operands) if op in self.sharing.local else self._split_needs(op)
+
+    def _split_needs(self, op: Op) -> list[Placement]:
         if op not in self.plan.chosen:
             return [REPLICATE] * len(op.operands)
         rule, split = self.plan.rules[op], self.plan.chosen[op]
@@ -71,7 +80,7 @@ class Lowering:
     def _placed(self, original: Value, placement: Placement) -> Value:
         value = self.made[original]
         current = value.type.placement(self.axis)
-        if current == placement:
+        if current in (placement, LOCAL):
             return value
         if (original, placement) not in self.converted:
             if conversion(current, placement) is None:
@@ -81,11 +90,34 @@ class Lowering:
             )
         return self.converted[original, placement]
 
+    def _sum_with_layer(self, branch: Branch) -> Value:
+        """Add a branch to its layer's partial sum. The layer's bias follows the reduction."""
+        (product, *after), (*before, up) = branch.layer, branch.low_rank
+        for op in before:
+            self.b.origin = op.origin
+            (low,) = self._lower(op)
+            low.type, self.made[op.result] = low.type.placed(self.axis, LOCAL), low
+        own, self.b.origin = self.made[product.result], up.origin
+        low = reshape(self.b, low, (*own.shape[:-1], low.shape[-1]))
+        term = self.b("linear", low, self._placed(up.args[1], COPY), None, **up.kwargs)
+        term.type, term.name = own.type, up.result.name
+        self.b.origin = branch.add.origin
+        total = self.made[product.result] = self.b("add", own, term)
+        total.type, total.name = own.type, branch.add.result.name
+        for op in after:
+            self.b.origin = op.origin
+            (total,) = self._lower(op)
+            self.made[op.result] = total
+        return total
+
     def _lower(self, op: Op) -> tuple[Value, ...]:
         needs = self._needs(op)
         operands = [
             self._placed(value, need) for value, need in zip(op.operands, needs, strict=True)
         ]
+        if op in self.sharing.local:
+            result = Value(op.result.type.placed(self.axis, LOCAL), op.result.name)
+            return self.b.append(replace(op.on(operands), results=(result,)))
         if op not in self.plan.chosen:
             results = tuple(Value(value.type, value.name) for value in op.results)
             return self.b.append(replace(op.on(operands), results=results))

@@ -37,7 +37,7 @@ class Search:
         """Fill in `propagator.chosen`."""
         # From the end, so that a sum claims the weights that feed it before they start their own.
         heavy = [op for op in reversed(self.graph.rules) if self._is_heavy(op)]
-        branches = low_rank_branches(self.graph.body)
+        branches = {op for each in low_rank_branches(self.graph.body) for op in each.linears}
         ops = [op for op in heavy if op not in branches]
         demands = self.graph.demands
         total = sum(weight.type.numel for weight in self.weights if weight in demands)

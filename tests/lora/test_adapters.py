@@ -8,15 +8,19 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
 from transformers import AutoModelForCausalLM
 
 from shardwright.compiler import cli
 from shardwright.compiler.dsl import build_model
 from shardwright.compiler.export import export
 from shardwright.ir.diagnostics import UserError
+from shardwright.ir.operators import COLLECTIVES
 from tests.lora.support import adapted, check_against_peft, logits_of
+from tests.support.nets import Stack
 from tests.support.oracle import module_case, read_outcome
 from tests.support.ranks import RankFailure, run_program
+from tests.support.thorough import thorough
 
 
 def assert_exports_agree(case, out, twin):
@@ -68,20 +72,59 @@ def test_a_module_alone(net, out):
     assert_exports_agree(case, out, check_against_peft(case, out)[1])
 
 
-def test_adapters_follow_their_layers_split_and_send_only_their_rank(family, out):
+@pytest.mark.parametrize(
+    ("name", "dropout", "narrow"),
+    [("llama", 0, 0), thorough("gpt2", 0, 0), thorough("llama", 0.1, 5)],
+)
+def test_adapters_follow_their_layers_split_and_share_its_sum(family, out, name, dropout, narrow):
+    """After dropout, an adapter beside a split by column sums a gradient as wide as its rank."""
+
     def splits_and_widths(case):
         lowered = case.compile(out, "tp=2").lowered
         block = next(lowered.program.graph.block_of(c) for c in lowered.program.graph.calls[2:])
-        sent = [op.args[0].shape[-1] for op in block.ops() if op.kind.startswith("all_")]
+        sent = [op.args[0].shape[-1] for op in block.ops() if op.kind in COLLECTIVES]
         return lowered.strategy.splits, sent
 
-    splits, sent = splits_and_widths(family("llama"))
-    with_adapters, also_sent = splits_and_widths(adapted(family("llama"), dropout=0.1))
+    splits, sent = splits_and_widths(family(name))
+    with_adapters, also_sent = splits_and_widths(adapted(family(name), dropout=dropout))
     assert splits.items() <= with_adapters.items()
-    for path in (path for path in splits if ".layers." in path):
+    for path in (path for path in splits if ".1." in path):
         halves = with_adapters[f"{path}.lora_A"], with_adapters[f"{path}.lora_B"]
         assert halves == {"column": ("none", "column"), "row": ("row", "none")}[splits[path]]
-    assert sorted(also_sent) == [3] * 7 + sent
+    assert sent == [32] * 4 and sorted(also_sent) == [3] * narrow + sent
+
+
+class Branching(nn.Linear):
+    """Two low-rank branches of a user's own."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.a, self.b = nn.Linear(sizes[0], 2, bias=False), nn.Linear(2, sizes[1], bias=False)
+        self.c, self.d = nn.Linear(sizes[0], 1, bias=False), nn.Linear(1, sizes[1], bias=False)
+
+    def forward(self, x):
+        return super().forward(x) + self.b(self.a(x)) + self.d(0.5 * self.c(x))
+
+
+class Branched(Stack):
+    def __init__(self):
+        super().__init__(depth=2)
+        for layer in self.layers:
+            layer.up, layer.down = Branching(24, 48), Branching(48, 24)
+
+
+@pytest.mark.parametrize(
+    ("layout", "strategy"),
+    [
+        ("tp=2", None),
+        thorough("tp=5 sequence=true", None),
+        thorough("tp=2", "split layers.*.down.b by column over tp; replicate layers.*.up.d"),
+        thorough("tp=2", "split layers.*.up.a by row over tp; replicate layers.*.down.a"),
+    ],
+)
+def test_a_models_own_branches_beside_trained_layers(tmp_path, out, layout, strategy):
+    case = module_case(tmp_path, Branched(), {"module": {"_target_": f"{__name__}.Branched"}})
+    case.check(out, layout, strategy=strategy)
 
 
 def test_adapters_on_a_full_run_merge_onto_its_fp32_weights(net, out, tmp_path):

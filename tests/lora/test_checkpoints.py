@@ -90,9 +90,9 @@ def test_a_start_rebuilds_the_file(program, run, tmp_path, capsys, damage):
     assert_identical(stored(run), stored(program / "run"))
 
 
-def test_other_weights_do_not_pass_for_the_lost_ones(program, run, net):
+def test_other_weights_do_not_pass_for_the_lost_ones(case, program, run):
     flip(run / "checkpoints" / "step-2" / FILE, 700)
-    other = torch.nn.Module.state_dict(net("FrozenBottom").module)
+    other = case.module.state_dict()
     torch.save({name: 2 * each for name, each in other.items()}, run / "other.pt")
     assert FILE in refusal(program, "--run-dir", run, f"model.weights={run / 'other.pt'}")
 

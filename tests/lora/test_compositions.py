@@ -32,6 +32,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(fan_in_fan_out|tie_word_embed
         ("phi3", "tp=2 sequence=true debug.watch=[*.mlp] train.grad_clip=0.01"),
         ("gpt2", "pp=2 tp=2 dp=2 zero=3 schedule=zero_bubble"),
         ("gpt2", "cp=2 pp=2 zero=1 params=cpu"),
+        ("qwen3", "tp=2 loss_chunk=5 recompute=selective dp=2 zero=2 optimizer=cpu"),
+        ("opt", "tp=3 sequence=true loss_chunk=5"),
+        ("llama", "tp=4 schedule=zbv pp=2"),
         ("bloom", "tp=2 cp=2"),
     ],
 )

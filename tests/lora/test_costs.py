@@ -57,7 +57,7 @@ def test_only_adapters_have_a_gradient_moments_a_master_or_a_reduction(out):
         thorough(LLAMA, ""),
         thorough(LLAMA, "dp=2 zero=3 recompute=full precision=bf16 train.seq_len=8"),
         thorough(GPT, "tp=2 sequence=true model.lora.dropout=0.1"),
-        thorough(LLAMA, "pp=2 schedule=zero_bubble model.lora.targets=[blocks.3]"),
+        thorough(LLAMA, "pp=2 schedule=zero_bubble model.lora.targets=[layers.3]"),
         thorough(LLAMA, "cp=2 optimizer=cpu params=cpu"),
     ],
     ids=lambda value: value["spec"] if isinstance(value, dict) else value,
@@ -67,5 +67,4 @@ def test_the_planned_peak_is_within_5_percent(model, layout, out):
     ranks_in_a_stage = manifest["world_size"] // len(manifest["stages"])
     for rank, measured in run_program(out, around=peak_in_a_step, strict=False):
         planned = manifest["stages"][rank // ranks_in_a_stage]["resident_bytes"]
-        print("RATIO", planned / measured)
         assert planned == pytest.approx(measured, rel=0.05)

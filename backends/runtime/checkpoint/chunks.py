@@ -49,11 +49,18 @@ def write_chunks(folder: Path, rank: int, pieces: Iterable[Piece], kind: str = "
 
 
 def _boxes(pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Box, Tensor]]:
-    """Each box on the CPU, in a storage of its own, since torch.save writes all of a storage."""
     for piece in pieces:
         with piece.part.open("r") as flat:
             for box in piece.boxes:
-                yield piece, box, torch.from_dlpack(box.view(flat).contiguous().cpu())  # no copy
+                yield piece, box, as_stored(box.view(flat))
+
+
+def as_stored(values: Tensor) -> Tensor:
+    """On the CPU, and such that equal values are saved as equal bytes.
+
+    torch.save writes all of a tensor's storage, and even the strides of dimensions of size 1.
+    """
+    return torch.from_dlpack(values.contiguous().cpu().view(-1)).view(values.shape)  # no copy
 
 
 def _append(file: IO[bytes], values: Tensor) -> int:

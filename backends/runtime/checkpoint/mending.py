@@ -18,7 +18,7 @@ from ..errors import UsageError
 from ..initial import InitialWeights
 from ..layout import Entry
 from .checksums import is_intact, read_span
-from .chunks import Chunk
+from .chunks import Chunk, as_stored
 
 
 def damaged(folder: Path, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
@@ -62,7 +62,7 @@ class Sources:
             return
         for dtype in (values.dtype, torch.bfloat16, torch.float16):
             stream = io.BytesIO()
-            torch.save(torch.empty(values.shape, dtype=dtype).copy_(values), stream)
+            torch.save(as_stored(values.to(dtype)), stream)
             yield stream.getvalue()
 
 
