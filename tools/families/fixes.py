@@ -11,6 +11,9 @@ _SHARED_KEYS = {
     "intermediate_size": 48,
     "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0],
 }
+# Attention's scores are not scaled. With heads of 8, the plain model's own fp32 and fp64 gradient
+# norms part by a third of the tolerance in the second step.
+_UNSCALED = {"head_dim": 4, "global_head_dim": 4}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 1, 1]}
 
 FIXES: dict[str, dict[str, Any]] = {
@@ -30,8 +33,11 @@ FIXES: dict[str, dict[str, Any]] = {
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 64},
     "gemma3n": {"text_config": _SHARED_KEYS},
     "gemma3n_text": _SHARED_KEYS,
+    "gemma4": {"text_config": _UNSCALED},
+    "gemma4_text": _UNSCALED,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"]},
+    "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},
     "kolibri1_1": {
         "head_dim": 16,
         "index_head_dim": 16,
