@@ -80,6 +80,10 @@ class OneRank(SimpleNamespace):
     def __getitem__(self, name):
         return getattr(self, name)
 
+    @property
+    def data(self):
+        return self.dp
+
 
 def load(folder, *, seq_len=4, batch=1, seed=0, vocab=1000, evaluation=(), **data):
     """Prepare the data as `compile` does, and open it as the program does."""

@@ -173,11 +173,12 @@ def plain_logits(module, ids, data):
 
 def train_plainly(module, tokens, config, counted=None):
     parts = samples_of(tokens, config.train.seq_len, counted)
-    ids, targets = (part.split(config.train.global_batch) for part in parts)
+    ids, targets = (part.split(config.train.global_batch)[: config.train.steps] for part in parts)
 
-    return train_on(
-        module, config, targets, lambda m, step: plain_logits(m, ids[step], config.data)
-    )
+    def predict(module, step):
+        return plain_logits(module, ids[step], config.data)
+
+    return train_on(module, config, targets, predict)
 
 
 def train_on(module, config, targets_by_step, predict):
