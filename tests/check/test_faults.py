@@ -96,8 +96,8 @@ def test_a_stage_that_scales_its_loss_wrongly(piped, edited, checked):
         ("optimizer", "self._model.zero_grads()", "pass", "the gradient of"),
         (
             "model",
-            "piece.copy_(values)",
-            "piece.copy_(values + self._mesh.rank)",
+            "share.boxes, weights)",
+            "share.boxes, weights); weights += self._mesh.rank",
             "the ranks start with",
         ),
     ],

@@ -43,7 +43,7 @@ def test_training_goes_on_while_a_save_is_held_up_and_the_save_shows_by_itself(t
 
         def after_step(original, keeper, loss):
             if keeper._state.step == 3:
-                assert saved(run) == [".step-2.partial"] or not saved(run)
+                assert set(saved(run)) <= {".frozen", ".step-2.partial"}
                 keeper._mesh.max(0)
                 go.set()
                 wait_for(run / "checkpoints/step-2")  # with no call to the keeper on any rank
