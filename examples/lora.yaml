@@ -9,6 +9,6 @@ model:
   lora: {rank: 8, alpha: 16, targets: ["*.q_proj", "*.v_proj"]}
 parallel: {dp: 2}
 data: {path: orders.jsonl, pack: false}
-train: {steps: 20, seq_len: 80, micro_batch: 2}
+train: {steps: 12, seq_len: 80, micro_batch: 2}
 optimizer: {lr: 2.0e-3}
-eval: {fraction: 0.1, every: 10}
+eval: {fraction: 0.1}

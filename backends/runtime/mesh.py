@@ -1,5 +1,6 @@
 """The ranks as a grid with named axes, and the process groups and links between them."""
 
+import importlib
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -223,6 +224,9 @@ def connect(
         yield Mesh(layout, device)
         return
 
+    # Imported later, as saving does, its default arguments would keep the group's threads alive.
+    # One that still holds a tensor when Python exits aborts the process.
+    importlib.import_module("torch.distributed.nn.functional")
     with waiting_their_turn() if device.type == "cpu" else nullcontext():
         mesh = Mesh(layout, device, join(device, hang_minutes))
     mesh.warm_up()

@@ -75,7 +75,7 @@ def test_a_file_system_without_hard_links_gets_copies(program, run):
     assert_identical(stored(run), stored(program / "run"))
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", ["changed", thorough("cut"), "missing"])
 def test_a_start_rebuilds_the_file(program, run, tmp_path, capsys, damage):
     for file in list(run.rglob(FILE))[: 2 if damage == "missing" else 1]:
         DAMAGE[damage](file)
@@ -131,6 +131,21 @@ def test_with_no_other_source_a_save_takes_the_weights_from_memory(case, out, ca
     run_program(out, "model.weights=/nowhere", around=damaging(out / "run", DAMAGE["cut"]))
     assert capsys.readouterr().out.count("written again from memory") == 1
     assert_exact(stored(out / "run", 3), case)
+
+
+@pytest.mark.thorough
+def test_a_base_from_another_run_is_rebuilt_from_its_export(net, out, tmp_path):
+    full, case = tmp_path / "full", net("Stack")
+    case.compile(full)
+    run_program(full)
+    adapted(case).compile(out, "dp=2 zero=3", f"checkpoint.init_from={full}")
+    run_program(out)
+    expected = stored(out / "run")
+    (out / "run" / "checkpoints" / "step-3" / FILE).unlink()
+    assert FILE in refusal(out)
+    export(full, tmp_path / "base")
+    run_program(out, f"model.weights={tmp_path / 'base'}")
+    assert_identical(stored(out / "run"), expected)
 
 
 @pytest.mark.thorough

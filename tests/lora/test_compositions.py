@@ -9,6 +9,7 @@ from shardwright.compiler import cli
 from shardwright.compiler.check.dry import dry_run
 from shardwright.compiler.export import export
 from shardwright.ir.diagnostics import UserError
+from tests.experts.support import mixture_case
 from tests.lora.support import adapted, check_against_peft, logits_of, peft_twin, train_twin
 from tests.muon.support import MUON, Replay
 from tests.support.oracle import read_outcome
@@ -80,6 +81,15 @@ def test_frozen_experts_and_routers_pass_the_gradient_on(mixture, out, tmp_path,
     base = type(case.module).from_pretrained(case.model["hf"], experts_implementation="eager")
     opened = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     torch.testing.assert_close(logits_of(opened), logits_of(twin))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("frozen", ["mlp.gate", "mlp.experts"])
+def test_frozen_routers_or_experts_in_a_trained_model(tmp_path, out, frozen):
+    case = mixture_case(tmp_path, "mixtral")
+    for layer in case.module.model.layers:
+        layer.get_submodule(frozen).requires_grad_(False)
+    case.check(out, f"dp=2 ep=2 zero=2 balance_loss=0.5 model.freeze=[{frozen}]")
 
 
 @pytest.mark.parametrize("pattern", ["*.experts", "down_proj"])
