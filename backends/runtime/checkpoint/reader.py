@@ -12,7 +12,14 @@ from torch import Tensor
 from ..boxes import whole_box
 from ..errors import Problem, UsageError
 from ..stores import Piece
-from .checksums import CHECKSUMS, Checksums, DamagedFile, Span, is_intact, read_checksums
+from .checksums import (
+    CHECKSUMS,
+    Checksums,
+    DamagedFile,
+    Span,
+    is_intact,
+    read_checksums,
+)
 
 VERSION, WITHOUT_ADAPTERS = 3, 2
 """A reader of format 2 would export adapters unmerged. Format 1 has no checksums.json."""
