@@ -29,7 +29,7 @@ def run(trained, tmp_path):
 
 def test_a_flipped_bit_in_any_file_or_a_missing_file_is_noticed(run):
     files = list((run / "checkpoints/step-3").iterdir())
-    assert len(files) == 5
+    assert len(files) == 7
     for file in files:
         content = file.read_bytes()
         for position in (0, len(content) // 3, len(content) // 2, -1):
