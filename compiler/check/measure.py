@@ -26,6 +26,8 @@ TOLERANCES: dict[Kind, float] = {
     "update": 1e-3,
 }
 EPSILON = torch.finfo(torch.float32).eps
+ZERO_MARGIN = 10
+"""Terms that cancel also leave the rounding inside an attention kernel, which no trial has."""
 
 
 class Sample(NamedTuple):
@@ -208,7 +210,7 @@ class Yardstick:
             may_be_zero = trial.finds_zeros and key.kind == "gradient"
             if may_be_zero and min(map(norm, pair)) <= error < math.inf:
                 self._zeros.add(key)
-                self._allow(key, EPSILON * total)
+                self._allow(key, max(EPSILON * total, ZERO_MARGIN * error))
 
     def _allow(self, key: Key, rounding: float) -> None:
         if math.isfinite(rounding):
