@@ -84,22 +84,24 @@ def _translate_muon(source: Translation) -> None:
     source.copy(_OPTIONS + "eps", "optimizer.eps", number, 1e-10, if_open=1e-8)
     source.skip("both methods make the same iteration", _OPTIONS + "ns_method")
     source.expect(_OPTIONS + "per_head_muon", switch, False, "a matrix is orthogonalised whole")
+    _translate_own_rates(source)
 
+
+def _translate_own_rates(source: Translation) -> None:
     key, shared, (muon, adam) = "optimizer.muon_lr_scale", _OPTIONS + "lr", _OWN_RATES
+    if shared in source and muon not in source and adam not in source:
+        return
     if adam in source:
         source.forget(shared)
         source.skip(f"`{adam}` replaces it for Adam", shared)
         source.copy(adam, "optimizer.lr", number, if_open=REQUIRED)
-    if shared in source and muon not in source and adam not in source:
-        return
-    rates = [
-        source.get(own if own in source else shared, number)
-        if own in source or shared in source
-        else usual
-        for own, usual in ((muon, _MUON_RATE), (adam, _BESIDE_MUON))
-    ]
-    if all(rates):
-        source.put(key, rates[0] / rates[1], muon, note="Muon's rate over Adam's")
+
+    def rate(own: str, usual: float) -> float | None:
+        name = own if own in source else shared
+        return source.get(name, number) if name in source else usual
+
+    if (ours := rate(muon, _MUON_RATE)) and (beside := rate(adam, _BESIDE_MUON)):
+        source.put(key, ours / beside, muon, note="Muon's rate over Adam's")
     else:
         source.leave(muon, key, REQUIRED)
 
