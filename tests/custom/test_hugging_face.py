@@ -39,7 +39,7 @@ def saved_case(folder, name):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        (VIT, "tp=2 sequence=true"),
+        thorough(VIT, "tp=2 sequence=true"),
         thorough(VIT, "dp=2 tp=2 pp=2 zero=3 sequence=true"),
         thorough(BERT, "tp=2 pp=2"),
     ],

@@ -53,7 +53,7 @@ def test_masks_and_the_position_bias_cost_no_collective(case, out, name, sequenc
     assert all(value.dtype.is_floating_point for layer in layers for value in layer.inputs)
 
 
-@pytest.mark.parametrize("name", ["t5", thorough("bert")])
+@pytest.mark.parametrize("name", [thorough("t5"), thorough("bert")])
 def test_a_run_resumes_in_another_layout(case, tmp_path, out, name):
     first = case(name).compile(tmp_path / "first", "dp=2 zero=1")
     run_program(first.out, "--stop-after", 1, "--run-dir", out / "run")

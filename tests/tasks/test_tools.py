@@ -17,11 +17,11 @@ from tests.support.ranks import run_program
 from tests.support.thorough import thorough
 from tests.tasks.support import corpus_of, predict_apart, unpadded_targets
 
-T5_FIRST = pytest.mark.parametrize("name", ["t5", thorough("bert")])
+BERT_FIRST = pytest.mark.parametrize("name", ["bert", thorough("t5")])
 BOTH_THOROUGH = pytest.mark.parametrize("name", [thorough("t5"), thorough("bert")])
 
 
-@pytest.mark.parametrize("name", ["bert", thorough("t5")])
+@BERT_FIRST
 def test_evaluation_counts_each_held_out_target_once(case, out, name):
     compiled = case(name).compile(out, "dp=2 eval.fraction=0.4 optimizer.lr=0 train.steps=1")
     run_program(out)
@@ -44,7 +44,7 @@ def test_16_bits_stay_near_the_plain_model(case, out, name, precision):
     np.testing.assert_allclose(ours.grad_norms, plain.grad_norms, rtol=2**-5)
 
 
-@T5_FIRST
+@BERT_FIRST
 def test_check_agrees_and_finds_a_lost_mask(case, out, name):
     case(name).compile(out, "pp=2")
     assert (fault := dry_run(out)) is None, str(fault)
@@ -73,7 +73,7 @@ def test_the_planner_lays_it_out_and_its_memory_is_as_planned(case, out, name):
         assert planned == pytest.approx(measured, rel=0.05)
 
 
-@T5_FIRST
+@BOTH_THOROUGH
 def test_inspect_and_the_report_show_each_stack(case, out, name, capsys):
     case(name).compile(out, "tp=2 pp=2")
     for flags in ([], ["--parameters"], ["--collectives"]):
