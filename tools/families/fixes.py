@@ -15,8 +15,10 @@ _SHARED_KEYS = {
 # norms part by a third of the tolerance in the second step.
 _UNSCALED = {"head_dim": 4, "global_head_dim": 4}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 1, 1]}
+_FEW_EXPERTS = {"num_experts": 4}  # where the config stores it under another name
 
 FIXES: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(["kolibri1", "mellum", "qwen3_moe"], _FEW_EXPERTS),
     "bamba": {**_MAMBA, "attn_layer_indices": [1]},
     "big_bird": {"attention_type": "original_full"},  # It has no sparse attention at this length.
     "cohere_compass_text": {"rope_parameters": {_GLOBAL: _ROPE}},
@@ -39,6 +41,7 @@ FIXES: dict[str, dict[str, Any]] = {
     "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"]},
     "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},
     "kolibri1_1": {
+        **_FEW_EXPERTS,
         "head_dim": 16,
         "index_head_dim": 16,
         "index_num_heads": 2,
