@@ -43,10 +43,22 @@ def choose_class(config: Any, task: str) -> tuple[type, Callable[..., Any]]:
     if task not in AUTO:
         model_class = _saved_class(config)
         return model_class, model_class._from_config
-    if not _suits(config, task):
+    if not (_suits(config, task) or _sees_targets(config, task)):
         raise _unsuited(config, task)
     _, builder, classes = AUTO[task]
     return classes[type(config)], partial(builder.from_config, trust_remote_code=False)
+
+
+def task_warnings(config: Any, task: str) -> tuple[str, ...]:
+    warning = (
+        f"`{config.model_type}` attends both ways, so each position sees its target; "
+        "set model.task=masked_lm, or model.config.is_decoder=true"
+    )
+    return (warning,) if _sees_targets(config, task) else ()
+
+
+def _sees_targets(config: Any, task: str) -> bool:
+    return task == "causal_lm" and type(config) in AUTO[task].classes and not _suits(config, task)
 
 
 def _saved_class(config: Any) -> Any:
@@ -65,10 +77,8 @@ def _saved_class(config: Any) -> Any:
 def _unsuited(config: Any, task: str) -> UserError:
     suited = [name for name in AUTO if _suits(config, name)]
     note = None
-    if task != "seq2seq" and type(config) in AUTO[task].classes and not _has_two_stacks(config):
-        is_causal = task == "causal_lm"
-        effect = "each position would see its target" if is_causal else "it attends only backwards"
-        note = f"{effect}, unless model.config.is_decoder={str(is_causal).lower()}"
+    if task == "masked_lm" and type(config) in AUTO[task].classes and not _has_two_stacks(config):
+        note = "it attends only backwards, unless model.config.is_decoder=false"
     return UserError(
         f"`{config.model_type}` is not {AUTO[task].noun}",
         key="model.task",

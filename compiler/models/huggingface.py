@@ -20,7 +20,7 @@ from shardwright.backends.runtime.kinds import is_whole_float
 from shardwright.compiler.config.limits import LAYERS
 from shardwright.compiler.config.schema import ModelConfig
 from shardwright.compiler.models import hub
-from shardwright.compiler.models.auto import choose_class
+from shardwright.compiler.models.auto import choose_class, task_warnings
 from shardwright.compiler.models.inputs import INPUTS
 from shardwright.compiler.models.padding import unread_padding
 from shardwright.compiler.models.recorder import record_construction
@@ -83,6 +83,7 @@ def construct_huggingface(settings: ModelConfig, tokenizer: str | None = None) -
         max_positions=positions if isinstance(positions, int) and positions > 0 else None,
         decoder_start=getattr(module.config, "decoder_start_token_id", None),
         export_files=export_files,
+        warnings=task_warnings(config, settings.task),
     )
 
 

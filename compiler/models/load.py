@@ -62,6 +62,7 @@ class Model:
     """Random parameters that were computed while compiling, and so ignore `train.seed`."""
     new_head: tuple[str, ...] = ()
     """Parameters that start fresh, though the others are pretrained."""
+    warnings: tuple[str, ...] = ()
 
 
 def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) -> Model:
@@ -96,6 +97,7 @@ def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) 
         tokenizer=str(built.tokenizer) if built.tokenizer else None,
         max_positions=built.max_positions,
         decoder_start=built.decoder_start,
+        warnings=built.warnings,
         buffer_values={
             name: starting.buffer_values[named.name]
             for named in tensors

@@ -28,3 +28,4 @@ class Constructed:
     decoder_start: int | None = None
     export_files: dict[str, bytes] = field(default_factory=dict)
     """What an export needs beside the weights."""
+    warnings: tuple[str, ...] = ()

@@ -57,7 +57,8 @@ class Graphs:
             folded = replace(self._folded(samples, strategy), mesh=strategy.mesh)
             return apply(folded, lowering.splitting(strategy))
 
-        graph = self._once(("split", splitting_key(samples, strategy)), make)
+        without_ep = replace(strategy, mesh=replace(strategy.mesh, ep=1))  # A later pass deals out.
+        graph = self._once(("split", splitting_key(samples, without_ep)), make)
         return replace(graph, mesh=strategy.mesh)
 
     def parts(self, samples: int, strategy: Strategy) -> int:

@@ -64,6 +64,13 @@ def _role(position: int, count: int) -> str:
     return "embedding" if position == 0 else "head" if position == count - 1 else "bridge"
 
 
+def _within(layer: str, op: Op) -> Op:
+    """With paths that start at the layer, as they do in every layer that is like it."""
+    origin = replace(op.origin, module=paths.relative(op.origin.module, layer))
+    regions = (replace(r, ops=tuple(_within(layer, each) for each in r.ops)) for r in op.regions)
+    return replace(op, origin=origin, regions=tuple(regions))
+
+
 class _Trace:
     """The flat trace, divided into segments and constants."""
 
@@ -135,13 +142,13 @@ class _Trace:
         inputs = [Value(value.type, value.name) for value in self.carried[position]]
         mapping = dict(zip(self.carried[position], inputs, strict=True))
         weights: dict[str, str] = {}
-        for op in segment.ops:
-            builder.origin = replace(op.origin, module=paths.relative(op.origin.module, module))
+        for op in (_within(module, op) for op in segment.ops):
+            builder.origin = op.origin
             for operand in op.operands:
                 if operand not in mapping:
                     kind, name = self._leaf(operand, module, weights)
                     mapping[operand] = builder.declare(kind, name, type=operand.type)
-            builder.clone(replace(op, origin=builder.origin), mapping)
+            builder.clone(op, mapping)
         outputs = (mapping[value] for value in self.carried[position + 1])
         return builder.region(inputs, outputs), weights
 

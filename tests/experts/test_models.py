@@ -10,8 +10,10 @@ from shardwright.compiler.dsl import build_model
 from shardwright.compiler.trace import trace
 from shardwright.ir.diagnostics import UserError
 from tests.dsl.test_shipped_models import assert_same_function
-from tests.experts.support import mixture_config
+from tests.experts.support import MIXTURES, mixture_config
 from tests.models.support import initial_weights, layout_entries, load_huggingface
+from tests.support.families import tiny_config
+from tests.support.oracle import hugging_face_case
 
 SIZES = {"vocab": 11, "layers": 2, "hidden": 32, "heads": 4, "kv_heads": 2, "ffn": 48}
 UP = "model.layers.1.mlp.experts.gate_up_proj"
@@ -89,3 +91,11 @@ def test_an_activation_that_cannot_be_split_is_refused(monkeypatch, activation, 
     monkeypatch.setattr(type(model.model.layers[0].mlp.experts), "_apply_gate", activation)
     with pytest.raises(UserError, match=message):
         trace(model, model, (1, 4))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "bloom"])
+def test_layers_fold_though_an_operator_has_a_region(family, tmp_path, out):
+    """The experts' activation is one, and so is the autograd.Function of BLOOM's GELU."""
+    config = mixture_config(family) if family in MIXTURES else tiny_config(family)
+    folded = hugging_face_case(tmp_path, config).compile(out).lowered.history["fold"]
+    assert len({call.block for call in folded.calls if call.layer}) == 1

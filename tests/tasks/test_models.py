@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from shardwright.compiler import compile_program
 from shardwright.compiler.models.auto import choose_class
 from shardwright.compiler.models.inputs import calling
+from shardwright.compiler.summary import print_summary
 from shardwright.ir.diagnostics import UserError
 
 
@@ -95,7 +96,6 @@ def test_a_forward_with_other_inputs_is_told_its_task(out, model, help):
 @pytest.mark.parametrize(
     ("family", "changes", "task", "cause"),
     [
-        ("bert", {}, "causal_lm", "would see its target.*model.task=masked_lm"),
         ("bert", {"is_decoder": True}, "masked_lm", "only backwards.*model.task=causal_lm"),
         ("t5", {}, "causal_lm", "not a causal language model.*model.task=seq2seq"),
         ("llama", {}, "seq2seq", "not an encoder-decoder model.*model.task=causal_lm"),
@@ -106,6 +106,11 @@ def test_a_forward_with_other_inputs_is_told_its_task(out, model, help):
 def test_a_family_of_another_task_is_told_its_own(family, changes, task, cause):
     with pytest.raises(UserError, match=f"(?s){cause}"):
         choose_class(AutoConfig.for_model(family, **changes), task)
+
+
+def test_an_encoder_as_a_causal_model_is_warned_of(case, out, capsys):
+    print_summary(compile_model(out, hf=case("bert").model["hf"]))
+    assert "each position sees its target; set model.task=masked_lm" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("has_encoder", [True, False])

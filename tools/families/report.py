@@ -29,7 +29,8 @@ attributes, to a width of 32, a vocabulary of 101 and two layers, or as many as 
 each kind that the config lists. Dropout is off and biases are random. `tools/families/fixes.py`
 holds the settings that some classes need besides. The model is saved, compiled from that folder
 at `{LAYOUT}`, and trained on CPU ranks under the strict backend, for {STEPS} SGD steps on
-sequences of {SEQUENCE} tokens. A model with the [experts interface](experts.md) also gets `{FOR_EXPERTS}`.
+sequences of {SEQUENCE} tokens.
+A model with the [experts interface](experts.md) also gets `{FOR_EXPERTS}`.
 
 - **matches**: the losses, gradient norms and every parameter's update agree with plain PyTorch, at
   the tolerances of [testing.md](testing.md). A config that turns on other code, or a longer
