@@ -10,7 +10,7 @@ model:
 
 cluster: {devices: 64}
 parallel: {pp: 4, dp: 16, ep: 8, zero: 1}
-memory: {recompute: full}
+memory: {recompute: auto}
 
 train:
   precision: bf16

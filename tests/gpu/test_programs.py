@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.experts.support import mixture_case
 from tests.gpu import inside
 from tests.gpu.programs import PLANNED_LAYOUTS, compile_planned
 from tests.gpu.transports import SHARED_GLOO, SHARED_NCCL
@@ -119,7 +120,14 @@ def test_ranks_that_share_one_gpu(rig, family, out, transport):
         ("gpt2", "tp=2 sequence=true"),
         ("gpt2", "pp=2 schedule=zbv"),
         ("llama", "tp=2 pp=2"),
+        ("llama", "cp=2 zero=1"),  # an all-to-all over heads
+        ("llama", "cp=4"),  # the ring
     ],
 )
 def test_several_ranks(rig, family, out, name, layout):
     assert_trains_alike(rig, family(name), out, layout)
+
+
+@pytest.mark.parametrize("layout", ["dp=1", "dp=2 ep=2"])
+def test_experts(rig, tmp_path, out, layout):
+    assert_trains_alike(rig, mixture_case(tmp_path, "mixtral"), out, f"{layout} balance_loss=0.5")
