@@ -29,6 +29,11 @@ def both_ways(generation, rules):
             op = SimpleNamespace(kind="attention", args=(q, k, v, mask), kwargs=case.options)
             assert planned.kernel(op, "cuda") == case.kernel_on(8), name
 
+            if kernel != "plain" and mask is None and not case.dropout:  # as a ring rebuilds them
+                again = attention.stats_of(attention.log_sums_in(stats, out), q, k, case.causal)
+                forms = [[(x.shape, x.dtype) for x in each] for each in (again, stats)]
+                assert forms[0] == forms[1], name
+
 
 @pytest.mark.parametrize("generation", [7, 8, 9, 10, 12])
 def test_each_generation_takes_its_kernels(generation, program):

@@ -43,6 +43,9 @@ def attention_errors(case, kind):
         kept = shown[..., : case.keys] != 0
         dropped = 1 - kept[:, :, -20:, :100].float().mean().item()
         assert dropped == pytest.approx(case.dropout, abs=0.02)
+    elif mask is None and attention.kernel(q, k, None, case.causal, 0.0) != "plain":
+        rebuilt = attention.stats_of(attention.log_sums_in(stats, out), q, k, case.causal)
+        assert torch.equal(*(each[0][:, :, : q.shape[2]] for each in (rebuilt, stats)))
     Seeds(device, (2,)).use(0)  # The backward must not depend on the generator.
     grads = attention.backward(dy, q, k, v, mask, out, stats, **case.options)
 
