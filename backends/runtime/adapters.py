@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 DOWN, UP = "lora_A", "lora_B"
+NEW_HEAD = "new_head"
+"""Marks the entries of a fresh head, which is trained beside the adapters and goes with them."""
 
 
 def adapters_in(entries: Mapping[str, Mapping[str, Any]]) -> set[str]:

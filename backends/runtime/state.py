@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .adapters import adapters_in
+from .adapters import NEW_HEAD, adapters_in
 from .checkpoint import CheckpointReader
 from .data import Loader
 from .errors import UsageError
@@ -60,7 +60,7 @@ class State:
             "tokens": self.tokens,
             "data": {"position": self.loader.position, "corpus": self.loader.corpus.fingerprint()},
             "weights": {
-                name: {key: entry[key] for key in ("aliases", "adapts") if key in entry}
+                name: {key: entry[key] for key in ("aliases", "adapts", NEW_HEAD) if key in entry}
                 for name, entry in entries.items()
                 if is_saved(entry)
             },

@@ -1,10 +1,11 @@
 """A checkpoint's adapters under the names and the config that `peft` reads."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from shardwright.backends.runtime.adapters import adapters_in
+from shardwright.backends.runtime.adapters import NEW_HEAD, adapters_in
 from shardwright.backends.runtime.checkpoint import CheckpointReader
 from shardwright.compiler.export.merging import adapted_layers
 
@@ -14,9 +15,11 @@ _PEFT_TASKS = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
 
 def peft_tensors(reader: CheckpointReader) -> dict[str, Tensor]:
     entries = reader.record["weights"]
+    inside = tuple(f"{module}." for module in _whole_modules(entries))
+    names = adapters_in(entries).union(name for name in entries if name.startswith(inside))
     return {
         f"base_model.model.{alias}": reader.read(name)
-        for name in sorted(adapters_in(entries))
+        for name in sorted(names)
         for alias in (name, *entries[name]["aliases"])
     }
 
@@ -39,10 +42,15 @@ def peft_config(reader: CheckpointReader) -> dict[str, Any]:
         "lora_dropout": settings["model.lora.dropout"],
         "target_modules": targets,
         **({"exclude_modules": excluded} if excluded else {}),
+        "modules_to_save": _whole_modules(entries) or None,
         "fan_in_fan_out": any(entries[n]["adapts"]["transposed"] for n in adapters_in(entries)),
         "bias": "none",
         "inference_mode": True,
     }
+
+
+def _whole_modules(entries: Mapping[str, Any]) -> list[str]:
+    return sorted({name.rpartition(".")[0] for name, entry in entries.items() if NEW_HEAD in entry})
 
 
 def _base_model(reader: CheckpointReader) -> str | None:

@@ -3,6 +3,10 @@
 Both change the module before it is traced, so the passes see only parameters and their roles.
 """
 
+from collections.abc import Container
+from dataclasses import replace
+
+from shardwright.backends.runtime.adapters import NEW_HEAD
 from shardwright.compiler.config import LoadedConfig
 from shardwright.compiler.models import Model, load_model
 from shardwright.compiler.tuning.adapters import add_adapters
@@ -26,7 +30,8 @@ def tune(model: Model, tuning: Tuning) -> Model:
     module = model.module
     if tuning.lora:
         module.requires_grad_(False)
-        model = add_adapters(model, target_paths(module, tuning.lora.targets), tuning.lora)
+        targets = target_paths(module, tuning.lora.targets)
+        model = _training_new_head(add_adapters(model, targets, tuning.lora), targets)
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for name in frozen_names(parameters, tuning.freeze):
         parameters[name].requires_grad_(False)
@@ -40,3 +45,12 @@ def tune(model: Model, tuning: Tuning) -> Model:
             else "narrow the patterns",
         )
     return model
+
+
+def _training_new_head(model: Model, adapted: Container[str]) -> Model:
+    """Frozen, a head that starts fresh would stay random."""
+    names = [name for name in model.new_head if name.rpartition(".")[0] not in adapted]
+    for name in names:
+        model.module.get_parameter(name).requires_grad_(True)
+    marked = {name: model.entries[name] | {NEW_HEAD: True} for name in names}
+    return replace(model, entries=model.entries | marked)

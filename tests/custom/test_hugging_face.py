@@ -1,5 +1,6 @@
 """transformers' classifiers, which return their own loss."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -9,6 +10,7 @@ from shardwright.compiler import cli
 from shardwright.compiler.summary import print_summary
 from tests.custom import nets
 from tests.custom.support import CustomCase
+from tests.lora.support import logits_of, roles
 from tests.support.division import layer_division
 from tests.support.oracle import randomize
 from tests.support.ranks import run_program
@@ -72,3 +74,17 @@ def test_a_new_head_starts_fresh_and_is_exported(tmp_path, out, saved, name, fre
     assert tuned.classifier.weight.std() > 0
     for key, value in case.module.base_model.state_dict().items():
         assert torch.equal(tuned.base_model.state_dict()[key], value)
+
+
+def test_a_new_head_is_trained_beside_adapters_and_goes_with_them(tmp_path, out):
+    changes = f"model.config.architectures=[{BERT}] model.config.num_labels=7 model.lora.rank=2"
+    saved_case(tmp_path, "BertForMaskedLM").compile(out, changes, "train.steps=2")
+    assert roles(out)["classifier.weight"] == roles(out)["bert.pooler.dense.bias"] == "trainable"
+    run_program(out)
+    for folder, flags in (("merged", []), ("adapter", ["--adapter"])):
+        assert cli.main(["export", str(out / "run"), str(tmp_path / folder), *flags]) == 0
+    load = getattr(transformers, BERT).from_pretrained
+    adapted = peft.PeftModel.from_pretrained(
+        load(tmp_path / "hf", num_labels=7), tmp_path / "adapter"
+    )
+    torch.testing.assert_close(logits_of(adapted), logits_of(load(tmp_path / "merged")))
