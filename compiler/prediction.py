@@ -60,8 +60,7 @@ def describe_prediction(
     if prediction.unknown:
         return described
     seconds = prediction.step_seconds
-    tokens = program.micro_batches * train.micro_batch * mesh.size("dp")
-    tokens *= tokens_in_sample(config.model.task, train.seq_len)
+    tokens = program.samples(train.micro_batch) * tokens_in_sample(config.model.task, train.seq_len)
     tflops = model_flops / 1e12 / seconds / mesh.world_size
     run = Outlay.of(train.steps * tokens, tokens / seconds, mesh.world_size, cluster.price)
     return described | {

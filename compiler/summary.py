@@ -70,7 +70,7 @@ def _rows(compiled: CompiledProgram) -> Iterator[tuple[str, str]]:
     schedule += f" ({strategy.chunks} chunks)" if strategy.chunks > 1 else ""
     sequence = ", sequence parallel" if strategy.sequence and mesh.size("tp") > 1 else ""
     yield "mesh", f"{describe_mesh(mesh)}{zero}{sequence}{schedule}"
-    samples = strategy.micro_batches * train.micro_batch * mesh.size("dp")
+    samples = compiled.lowered.program.samples(train.micro_batch)
     micro_batches = counted(strategy.micro_batches, "micro-batch", "es")
     size = describe_samples(compiled.config.model.task, samples, train.seq_len)
     yield "step", f"{size}; a rank runs {micro_batches} of {train.micro_batch}"

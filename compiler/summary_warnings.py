@@ -73,6 +73,8 @@ def find_warnings(compiled: CompiledProgram) -> Iterator[str]:
         yield "memory.expert_load changes nothing with parallel.ep=1"
     if config.backend.compile and strategy.mesh.ep > 1:
         yield "layers with experts run without torch.compile: with ep, their rows vary in number"
+    if strategy.muon and not config.optimizer.momentum:
+        yield "Muon runs with optimizer.momentum=0; left out, it would be 0.95"
     if strategy.zero_group == 1:
         yield f"ZeRO-{strategy.zero} saves nothing in groups of 1"
     if (devices := config.cluster.devices or gpus) > ranks:

@@ -269,6 +269,10 @@ class Program:
     split_messages: str | None = None
     """The axis whose ranks each send a slice of a tensor that they all hold; see `ir.messages`."""
 
+    def samples(self, micro_batch: int) -> int:
+        """Of a step, on all ranks."""
+        return micro_batch * self.micro_batches * self.graph.mesh.size("dp")
+
     @property
     def end(self) -> End:
         """The last instruction of each stage."""

@@ -84,9 +84,15 @@ def describe_layout(
 
 
 def _describe_muon(graph: Graph, stage: Stage) -> dict[str, Any]:
-    """For each round, each rank's lot: names, with places in their stacks."""
-    lots = [[[matrix[:2] for matrix in lot] for lot in each.lots] for each in rounds(graph, stage)]
-    return {"muon": lots} if lots else {}
+    """Each round's lines, and each rank's lot: names, with places in their stacks."""
+    described = [
+        {
+            "lines": [f"{'tp' if x.axis == 'tp' else 'data'} {x.holds}" for x in each.lines],
+            "lots": [[matrix[:2] for matrix in lot] for lot in each.lots],
+        }
+        for each in rounds(graph, stage)
+    ]
+    return {"muon": described} if described else {}
 
 
 def _served(program: Program, bucket: Bucket, stage: int) -> list[Call]:

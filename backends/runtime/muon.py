@@ -68,8 +68,9 @@ class Muon:
         self._on_host = any(bucket.optimizer_tier != "none" for bucket in model.buckets)
         self._rounds: list[tuple[list[Line], Runs]] = []
         for planned in model.layout["stages"][mesh["pp"].index].get("muon", ()):
-            lots = [[self._matrix(name, place) for name, place in lot] for lot in planned]
-            self._rounds.append((self._lines(lots[0][0]), lots))
+            lots = [[self._matrix(name, place) for name, place in lot] for lot in planned["lots"]]
+            lines = self._lines(self._homes[lots[0][0].name])
+            self._rounds.append(([lines[name] for name in planned["lines"]], lots))
 
     def replace_gradients(self, step: Step) -> None:
         """Advance the momenta, unless the step is skipped, and leave the updates in their place."""
@@ -130,17 +131,14 @@ class Muon:
             grads=bucket.owned_grads,
         )
 
-    def _lines(self, matrix: Matrix) -> list[Line]:
-        """The same for all matrices of a round."""
-        bucket: Bucket = self._homes[matrix.name]
-        tp, is_split = self.mesh["tp"], "tp" in self.model.entries[matrix.name]["shards"]
-        lines = [
-            Copies(bucket.copies),
-            *[Copies(tp)] * (not is_split),
-            Slices(bucket.owners),
-            *[Shards(tp)] * bool(matrix.shards),
-        ]
-        return [line for line in lines if line.axis.size > 1]
+    def _lines(self, bucket: Bucket) -> dict[str, Line]:
+        """Under the names that layout.json has for them."""
+        return {
+            "data copies": Copies(bucket.copies),
+            "data slices": Slices(bucket.owners),
+            "tp copies": Copies(self.mesh["tp"]),
+            "tp shards": Shards(self.mesh["tp"]),
+        }
 
 
 def _shards(entry: Entry, ranks: int, length: int) -> list[list[Box]]:

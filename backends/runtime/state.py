@@ -111,6 +111,8 @@ class State:
         ]
         if not all(moments):
             notes.append(f"{moments.count(False)} optimizer moments were not saved and start at 0")
+        if any(moments) and not all(moments) and now["optimizer.name"] != "sgd":
+            notes.append("they share the others' bias correction, so their first steps differ")
         self.optimizer.updates.fill_(record["updates"] if any(moments) else 0)
         self.optimizer.skipped.fill_(record.get("skipped", 0))
         same_start = before.get(_FIRST_SCALE) == now[_FIRST_SCALE]
@@ -128,9 +130,23 @@ class State:
         """Start from a checkpoint's weights, and nothing else of it. It may lack adapters."""
         adapters = adapters_in(self.model.entries)
         self._check_model(checkpoint, optional=adapters)
-        if adapters:
-            self.extra["has_other_base"] = True
+        for name in sorted(adapters.intersection(checkpoint.weights)):
+            entries = checkpoint.record["weights"][name], self.model.entries[name]
+            before, now = (entry["adapts"]["scale"] for entry in entries)
+            if before != now:
+                raise UsageError(
+                    f"the adapters of {checkpoint.path.name} are scaled by {before:g}, not {now:g}",
+                    at="model.lora.alpha",
+                    note="with another alpha, the run would start from another model",
+                    help="keep its alpha, or merge it with `shardwright export` for model.weights",
+                )
+        self.note_other_base()
         checkpoint.read_into(piece for piece in self.pieces() if piece.name in checkpoint.weights)
+
+    def note_other_base(self) -> None:
+        """An export must then not name `model.hf` as the model that the adapters belong to."""
+        if adapters_in(self.model.entries):
+            self.extra["has_other_base"] = True
 
     def _check_model(self, checkpoint: CheckpointReader, optional: Container[str] = ()) -> None:
         ours = {n: list(e["shape"]) for n, e in self.model.entries.items() if is_saved(e)}

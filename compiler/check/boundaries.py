@@ -79,8 +79,9 @@ def find_boundaries(plan: Plan, modules: Mapping[str, str]) -> list[Boundary]:
 
 def _positions_dim(plan: Plan, part: tuple[int, ...], whole: tuple[int, ...]) -> int | None:
     """The dimension that cp splits, if the positions have it to themselves."""
-    length, ranks = plan.settings["train"]["seq_len"], plan.graph.mesh.size("cp")
-    dims = [dim for dim, size in enumerate(whole) if size == length == part[dim] * ranks]
+    train, ranks = plan.settings["train"], plan.graph.mesh.size("cp")
+    lengths = train["seq_len"], train.get("decoder_seq_len")
+    dims = [dim for dim, size in enumerate(whole) if size in lengths and size == part[dim] * ranks]
     return dims[0] if dims and ranks > 1 else None
 
 

@@ -73,8 +73,8 @@ class LoadedConfig:
         if self.config.strategy or (self.config.model.spec or "").endswith(".sw"):
             # Written out, these defaults could contradict a strategy block.
             omitted |= {k for k in defaults if k.startswith(("parallel.", "memory.", "backend."))}
-        # Left out, these follow the schedule and the tensor groups.
-        omitted |= defaults & {"parallel.chunks", "cluster.devices_per_node"}
+        # Left out, these follow the schedule, the tensor groups and the optimizer.
+        omitted |= defaults & {"parallel.chunks", "cluster.devices_per_node", "optimizer.momentum"}
         if self.source("parallel.tp") == "command line" and self.config.parallel.tp == 1:
             omitted.add("parallel.sequence")  # In a file, it would be an error beside tp=1.
         return OmegaConf.to_yaml(escape(_omit(dataclasses.asdict(self.config), omitted)))

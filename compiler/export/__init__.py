@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Literal
 
-import torch
 from safetensors import SafetensorError
 
 from shardwright.backends.runtime.adapters import adapters_in
@@ -26,8 +25,8 @@ from shardwright.compiler.export.peft_folder import (
 from shardwright.compiler.export.tensors import write_file, write_weights
 from shardwright.compiler.models.load import EXPORT_FOLDER
 from shardwright.ir.diagnostics import UserError
+from shardwright.ir.strategy import DTYPES
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SHARD_BYTES = 4 * 2**30
 
 

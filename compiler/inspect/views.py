@@ -27,7 +27,7 @@ def plan(folder: ProgramFolder, selection: Selection) -> str:
     graph, mesh = program.graph, program.graph.mesh
     with folder.reading(folder.out / "settings.json"):
         train = folder.settings["train"]
-        samples = program.micro_batches * train["micro_batch"] * mesh.size("dp")
+        samples = program.samples(train["micro_batch"])
         micro_batches = counted(program.micro_batches, "micro-batch", "es")
         size = describe_samples(folder.settings["model"]["task"], samples, train["seq_len"])
         step = f"{size} in {train['precision']}; "

@@ -55,7 +55,7 @@ def _facts(
     model: str, program: Program, manifest: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> list[str]:
     mesh, train, memory = program.graph.mesh, settings["train"], settings["memory"]
-    samples = program.micro_batches * train["micro_batch"] * mesh.size("dp")
+    samples = program.samples(train["micro_batch"])
     size = describe_samples(settings["model"]["task"], samples, train["seq_len"], _PRODUCT)
     offloaded = (key for key, tier in memory["offload"].items() if key != "path" and tier != "none")
     parallel, lora = manifest["parallel"], settings["model"]["lora"]

@@ -1,7 +1,7 @@
 """Who wins: the command line does, and files must agree with each other."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from shardwright.compiler.config import LoadedConfig
 from shardwright.compiler.config.keys import spell, value_of
@@ -9,6 +9,7 @@ from shardwright.compiler.dsl.patterns import ModuleTree, Pattern
 from shardwright.compiler.dsl.statements import Setting
 from shardwright.ir.diagnostics import Location, UserError
 
+At = TypeVar("At", Location, Location | None)
 Places = dict[str, Location]
 """Module paths, each with the pattern that named it."""
 
@@ -81,17 +82,22 @@ def matches(patterns: Iterable[Pattern], tree: ModuleTree) -> Places:
 
 def agreed(lists: Sequence[Sequence[Pattern]], tree: ModuleTree, question: str) -> Places:
     """The modules that the files list. A file's statements add up, but two files must agree."""
-    first, *others = [matches(patterns, tree) for patterns in lists if patterns] or [{}]
+    return agreed_names([matches(patterns, tree) for patterns in lists if patterns], question)
+
+
+def agreed_names(files: Iterable[Mapping[str, At]], question: str) -> dict[str, At]:
+    """The same for names that are already matched, each with the place that names it."""
+    first, *others = [named for named in files if named] or [{}]
     for other in others:
-        if difference := tree.in_order(first.keys() ^ other.keys()):
-            path = difference[0]
+        for name in (n for n in {**first, **other} if (n in first) != (n in other)):
+            places = (each.get(name) or next(iter(each.values())) for each in (first, other))
             raise UserError(
-                f"the model's file and the strategy file disagree on {question}",
-                at=[places.get(path) or next(iter(places.values())) for places in (first, other)],
-                note=f"only one of them names `{path}`",
+                f"two files disagree on {question}",
+                at=[place for place in places if place],
+                note=f"only one of them names `{name}`",
                 help="say it in one file",
             )
-    return first
+    return dict(first)
 
 
 def missing_axis(axis: str, purpose: str, pattern: Pattern) -> UserError:

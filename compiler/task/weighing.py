@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardwright.backends.runtime.data.weighing import WEIGHT
 from shardwright.compiler.trace.builder import MAX_LITERAL
+from shardwright.compiler.trace.lower import as_tuples
 from shardwright.ir import operators
 from shardwright.ir.autocast import widened
 from shardwright.ir.builder import Builder, prune, rewrite
@@ -143,7 +144,7 @@ def _on_the_host(region: Region, buffers: Mapping[str, Tensor]) -> Region:
         if op.kind == "batch":
             results = [cast(b, b.append(op)[0], widened(op.result.dtype))]
         elif op.kind == "weight":
-            data = _tuples(buffers[op.args[0]].tolist())
+            data = as_tuples(buffers[op.args[0]].tolist())
             results = [b("tensor", data, dtype=widened(op.result.dtype), device=DEVICE)]
         else:
             args, kwargs = map_values((op.args, dict(op.kwargs)), made.__getitem__)
@@ -173,7 +174,3 @@ def _refuse_unknown(op: Op, region: Region, buffers: Mapping[str, Tensor]) -> No
         note="the weights of all of a step's micro-batches are added up before any of them runs",
         help="compute it from the batch alone; draw a random mask in the dataset",
     )
-
-
-def _tuples(data: Any) -> Any:
-    return tuple(map(_tuples, data)) if isinstance(data, list) else data

@@ -94,7 +94,7 @@ class _Lowering:
         elif node.target is experts:
             kind, regions = "experts", (_Lowering(is_model=False).region(node.meta["activation"]),)
         elif node.target is torch.tensor:
-            kind, args, kwargs = "tensor", _tuples(args), {"dtype": type.dtype, "device": DEVICE}
+            kind, args, kwargs = "tensor", as_tuples(args), {"dtype": type.dtype, "device": DEVICE}
         elif node.target in _OWN_KINDS:
             kind, kwargs = _OWN_KINDS[node.target], {}
         else:
@@ -114,5 +114,5 @@ class _Lowering:
         return fx.map_arg(arguments, value_of)
 
 
-def _tuples(data: Any) -> Any:
-    return tuple(map(_tuples, data)) if isinstance(data, list | tuple) else data
+def as_tuples(data: Any) -> Any:
+    return tuple(map(as_tuples, data)) if isinstance(data, list | tuple) else data

@@ -12,7 +12,7 @@ from shardwright.compiler.config.schema.model import LoraConfig
 from shardwright.compiler.dsl.patterns import ModuleTree, Pattern
 from shardwright.compiler.dsl.statements import Statements
 from shardwright.compiler.strategy.files import read_files
-from shardwright.compiler.strategy.settings import Settings
+from shardwright.compiler.strategy.settings import Settings, agreed_names
 from shardwright.compiler.tuning.adapters import adapter_names
 from shardwright.compiler.tuning.selection import (
     FREEZE,
@@ -83,17 +83,7 @@ def _named(
 
 def _agreed(sources: Iterable[_Named], question: str) -> list[str]:
     """What the sources name, as patterns of the config that match nothing else."""
-    first, *others = filter(None, sources)
-    for other in others:
-        if name := min(first.keys() ^ other.keys(), default=None):
-            places = (each.get(name) or next(iter(each.values())) for each in (first, other))
-            raise UserError(
-                f"two files disagree on {question}",
-                at=list(filter(None, places)),
-                note=f"only one of them names `{name}`",
-                help="say it in one file, or settle it on the command line, which wins over both",
-            )
-    return [glob.escape(name) for name in sorted(first)]
+    return [glob.escape(name) for name in sorted(agreed_names(sources, question))]
 
 
 def format_tuning(tuning: Tuning, module: nn.Module) -> Iterator[str]:

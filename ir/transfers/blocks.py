@@ -44,7 +44,6 @@ IN_BLOCKS: dict[str, InBlock] = {
     "all_reduce": _collective(lambda op, ranks: op.result.type.numel),
     "all_gather": _collective(lambda op, ranks: op.args[0].type.numel * ranks),
     "reduce_scatter": _collective(lambda op, ranks: op.result.type.numel * ranks),
-    "all_to_all": _collective(lambda op, ranks: op.args[0].type.numel),
     **dict.fromkeys(context.COMMUNICATING, _across_positions),
     **dict.fromkeys(dispatch.COMMUNICATING, _to_experts),
 }

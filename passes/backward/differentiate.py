@@ -16,7 +16,7 @@ from shardwright.passes import dataflow
 from shardwright.passes.backward.derived import derive
 from shardwright.passes.backward.formulas import apply_formula, sum_to_shape, zeros_like
 from shardwright.passes.canonicalize.spellings import cast
-from shardwright.passes.context.blocks import gathered_keys
+from shardwright.passes.context.blocks import is_rearranging
 from shardwright.passes.costs import matmul_flops
 from shardwright.passes.recompute import rematerialize
 from shardwright.passes.streams import number_streams
@@ -61,8 +61,19 @@ def differentiate(block: Block, needs: Needs) -> Block:
     static = dataflow.token_free_values(forward)
     cheap = {op for op in forward.ops if static.issuperset(op.results) and not matmul_flops(op)}
     cheap |= _fp32_copies(forward) | {op for op in forward.ops if op.kind == "spread_rows"}
-    cheap |= gathered_keys(forward)
+    cheap |= _gathered_keys(forward)
     return rematerialize(Block(block.name, {"forward": forward, "backward": backward}), cheap)
+
+
+def _gathered_keys(forward: Region) -> set[Op]:
+    """The gathers over cp, and what rearranges their results. A backward gathers again."""
+    found: set[Op] = set()
+    whole: set[Value] = set()
+    for op in forward.ops:
+        if op.kind == "gather_positions" or (is_rearranging(op) and op.args[0] in whole):
+            found.add(op)
+            whole.update(op.results)
+    return found
 
 
 def _fp32_copies(forward: Region) -> set[Op]:

@@ -129,17 +129,6 @@ def is_rearranging(op: Op) -> bool:
     return (views or op.kind in _REPEATS_HEADS) and len(op.operands) == 1
 
 
-def gathered_keys(forward: Region) -> set[Op]:
-    """The gathers over cp, and what rearranges their results. A backward gathers again."""
-    found: set[Op] = set()
-    whole: set[Value] = set()
-    for op in forward.ops:
-        if op.kind == "gather_positions" or (is_rearranging(op) and op.args[0] in whole):
-            found.add(op)
-            whole.update(op.results)
-    return found
-
-
 def _positions_in(op: Op, division: Division) -> dict[Value, Shard]:
     return {x: shard for x, shard in zip(op.results, division.results, strict=True) if shard}
 

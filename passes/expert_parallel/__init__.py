@@ -15,7 +15,7 @@ class DispatchExperts(Pass[Graph, Graph]):
     """A stack's first dimension is split over `ep`, and padded where that does not divide it."""
 
     name = "dispatch-experts"
-    requires = frozenset({"tensor"})
+    requires = frozenset({"open-experts"})
     precedes = frozenset({"fuse", "backward"})
     load: float | None = None
     """The most rows to plan for on a rank, in even shares. None is the most that it can get."""

@@ -28,7 +28,7 @@ class BalanceLoss(Pass[Graph, Graph]):
 
     name = "balance-loss"
     requires = frozenset({"fold"})
-    precedes = frozenset({"tensor", "open-experts"})
+    precedes = frozenset({"context", "tensor", "open-experts"})
     weight: float = 0.0
 
     def apply(self, graph: Graph) -> Graph:

@@ -1,5 +1,6 @@
 """A model with its own loss steps on CUDA with no host sync."""
 
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
@@ -18,6 +19,8 @@ def named_batch(program, step):
         program.mesh, fields, seed=0, step=step, unread=unread
     )
     assert (batch[0]["image"].device.type, batch[0]["unused"].device.type) == ("cuda", "cpu")
+    alone = replace(batch[0], ids=batch[0]["unused"])  # a field on the host that comes first
+    assert alone.seeds(0).device.type == "cuda"
     return batch
 
 

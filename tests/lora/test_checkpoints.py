@@ -1,6 +1,7 @@
 """Checkpoints share one file of frozen weights, and outlast damage to it."""
 
 import errno
+import json
 import os
 import shutil
 
@@ -182,3 +183,22 @@ def test_adapters_go_on_in_other_layouts(net, family, tmp_path, layouts):
 
 def test_without_adapters_the_format_is_still_the_released_one(program):
     assert record(program / "run", 3)["version"] == 2
+
+
+@pytest.mark.thorough
+def test_adapters_start_another_run_only_at_their_own_scale(net, out, tmp_path):
+    run_program(adapted(net("Stack")).compile(tmp_path / "first").out, "--stop-after", 1)
+    adapted(net("Stack"), alpha=6).compile(out, f"checkpoint.init_from={tmp_path / 'first'}")
+    assert "are scaled by 4, not 2" in refusal(out)
+
+
+@pytest.mark.thorough
+def test_weights_given_at_the_first_launch_alone_are_another_base(family, out, tmp_path):
+    case = adapted(family("llama"))
+    case.compile(out)
+    for run, first in (("own", []), ("other", [f"model.weights={case.folder / 'hf'}"])):
+        run_program(out, "--run-dir", tmp_path / run, "--stop-after", 1, *first)
+        run_program(out, "--run-dir", tmp_path / run)
+        export(tmp_path / run, tmp_path / f"{run}-adapter", only="adapter")
+        config = json.loads((tmp_path / f"{run}-adapter/adapter_config.json").read_text())
+        assert config["base_model_name_or_path"] == (None if first else case.model["hf"])

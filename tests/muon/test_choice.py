@@ -83,3 +83,9 @@ def test_groups_win_over_statements_and_the_record_compiles_alike(out, tmp_path)
 def test_a_rule_that_cannot_hold_is_refused(settings, message, out):
     with pytest.raises(UserError, match=message):
         compiled(out, **settings)
+
+
+def test_a_recorded_config_gets_muons_momentum_when_it_turns_to_muon(out, tmp_path):
+    compile_program("demo", [f"out={out}"])
+    again = compile_program(out / "config.yaml", ["optimizer.name=muon", f"out={tmp_path / 'b'}"])
+    assert again.config.optimizer.momentum == 0.95

@@ -81,3 +81,12 @@ def test_inspect_and_the_report_show_each_stack(case, out, name, capsys):
     stacks = ["encoder.block", "decoder.block"] if name == "t5" else ["encoder.layer"]
     for text in (capsys.readouterr().out, (out / "report.html").read_text()):
         assert all(stack in text for stack in stacks)
+
+
+@pytest.mark.thorough
+def test_check_sees_both_stacks_under_cp(case, out):
+    case("t5").compile(out, "cp=2")
+    report = check(out, steps=1, device="cpu", launcher=Forked)
+    assert report.fault is None
+    outputs = {each.key.subject for each in report.measurements if each.key.kind == "output"}
+    assert len(outputs) >= 6  # three layers in each stack

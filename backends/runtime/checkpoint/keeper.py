@@ -148,6 +148,8 @@ class Checkpoints:
         elif checkpoint:
             notes = state.restore(checkpoint, allow_data_change=self._options.allow_data_change)
             self._mesh.print("\n  ".join([f"Resuming from {checkpoint.path}", *notes]))
+        elif state.settings["model"]["weights"]:
+            state.note_other_base()
         state.model.initialise(self._initial(), restored=checkpoint.weights if checkpoint else ())
 
     def _initial(self) -> InitialWeights:

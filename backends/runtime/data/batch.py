@@ -29,12 +29,20 @@ class MicroBatch:
     positions: Tensor | None = None
     """With `data.mask_documents`: the place within that document."""
     others: Mapping[str, Tensor] = field(default_factory=dict)
+    device: torch.device | None = None
+    """Where the blocks run, if some fields stay on the host."""
 
     @classmethod
-    def of(cls, fields: Mapping[str, Tensor], index: int, key: tuple[int, int, int]) -> Self:
+    def of(
+        cls,
+        fields: Mapping[str, Tensor],
+        index: int,
+        key: tuple[int, int, int],
+        device: torch.device | None = None,
+    ) -> Self:
         others = dict(fields)
         ids, targets, documents, positions = (others.pop(name, None) for name in ROWS)
-        return cls(index, ids, targets, key, documents, positions, others)
+        return cls(index, ids, targets, key, documents, positions, others, device)
 
     @property
     def fields(self) -> dict[str, Tensor]:
@@ -45,7 +53,7 @@ class MicroBatch:
         return self.fields[name]
 
     def seeds(self, call: int) -> Seeds:
-        return Seeds(next(iter(self.fields.values())).device, (*self.key, call))
+        return Seeds(self.device or next(iter(self.fields.values())).device, (*self.key, call))
 
 
 Staged = Tensor | Mapping[str, Tensor]
@@ -89,6 +97,7 @@ class Batch:
                 {name: tensor[index] for name, tensor in fields.items()},
                 index,
                 (seed, step, index * mesh.data.size + mesh.data.index),
+                device,
             )
             for index in range(len(first))
         ]

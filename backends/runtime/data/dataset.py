@@ -129,9 +129,7 @@ class UserDataset(Items):
                 help="set data.overlong=truncate, or return shorter items",
             )
         ids, targets = ids[: self.seq_len], targets[: self.seq_len]
-        for tokens in (ids, np.where(targets == IGNORED, 0, targets)):
-            if ((tokens < 0) | (tokens >= self.vocab)).any():
-                raise beyond_vocabulary(tokens, 0, self.vocab, place)
+        check_vocabulary(ids, targets, self.vocab, place)
         return Example(ids, targets, np.roll(ids == self._data["end_of_text"], 1))
 
 
@@ -154,16 +152,28 @@ def _inputs_and_targets(item: Any) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(item, tuple | list) and len(item) == 2 and np.ndim(item[0]):
         ids, targets = as_rows(*item)
         return ids, targets
-    if not isinstance(item, Mapping):
-        item = {"input_ids": item}
-    if "input_ids" not in item:
-        raise ValueError("it has no `input_ids`")
+    item = as_mapping(item)
     # As in transformers, labels line up with the ids, and the attention mask marks padding.
     ids, labels = as_rows(item["input_ids"], item.get("labels", item["input_ids"]))
     if "attention_mask" in item:
         real = as_rows(ids, item["attention_mask"])[1] != 0
         ids, labels = ids[real], labels[real]
     return ids[:-1], labels[1:]
+
+
+def as_mapping(item: Any) -> Mapping[str, Any]:
+    """Bare tokens are the `input_ids`."""
+    if not isinstance(item, Mapping):
+        return {"input_ids": item}
+    if "input_ids" not in item:
+        raise ValueError("it has no `input_ids`")
+    return item
+
+
+def check_vocabulary(ids: np.ndarray, labels: np.ndarray | None, vocab: int, place: str) -> None:
+    for tokens in [ids] if labels is None else [ids, np.where(labels == IGNORED, 0, labels)]:
+        if ((tokens < 0) | (tokens >= vocab)).any():
+            raise beyond_vocabulary(tokens, 0, vocab, place)
 
 
 def as_rows(*parts: Any) -> list[np.ndarray]:

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from ..errors import UsageError
-from .dataset import Items, as_rows
+from .dataset import Items, as_mapping, as_rows, check_vocabulary
 from .makers import Maker, Named
 from .source import IGNORED, Key
-from .tokens import beyond_vocabulary
 
 _ITEMS = (
     "return a text's tokens, a pair (inputs, labels), "
@@ -61,9 +60,7 @@ class TaskDataset(Items):
             ids, labels = _ids_and_labels(item, maker.is_aligned)
         except (TypeError, ValueError) as error:
             raise UsageError(f"cannot use {place}: {error}", at=self._key, help=_ITEMS) from None
-        for tokens in [ids] if labels is None else [ids, np.where(labels == IGNORED, 0, labels)]:
-            if ((tokens < 0) | (tokens >= self._vocab)).any():
-                raise beyond_vocabulary(tokens, 0, self._vocab, place)
+        check_vocabulary(ids, labels, self._vocab, place)
         if labels is None:
             text = ids[maker.is_text(ids)]
             self._check_length(place, len(text) + maker.seq_len - maker.text_len)
@@ -89,10 +86,7 @@ def _ids_and_labels(item: Any, is_aligned: bool) -> tuple[np.ndarray, np.ndarray
     """Without their padding."""
     if isinstance(item, tuple | list) and len(item) in (1, 2) and np.ndim(item[0]):
         item = dict(zip(("input_ids", "labels"), item, strict=False))
-    if not isinstance(item, Mapping):
-        item = {"input_ids": item}
-    if "input_ids" not in item:
-        raise ValueError("it has no `input_ids`")
+    item = as_mapping(item)
     if "decoder_input_ids" in item:
         raise ValueError("it has `decoder_input_ids`, but these are made from its `labels`")
     if np.any(np.asarray(item.get("token_type_ids", 0))):
