@@ -121,7 +121,7 @@ def _new_values(op: Op) -> Iterator[Value]:
     A `LOCAL` one has padding that no type describes. What it leads to comes from the same line.
     """
     only_moves = operators.may_alias(op) and op.kind != "to"
-    if only_moves or op.kind in {"all_gather", "take_shard", *operators.CHUNK_TOTALS}:
+    if only_moves or op.kind in {"all_gather", "take_shard", "loss_scale", *operators.CHUNK_TOTALS}:
         return
     # The further results of the IR's own operators are statistics, in a kernel's own form.
     for value in op.results if operators.is_aten(op.kind) else op.results[:1]:

@@ -58,7 +58,7 @@ class BalanceLoss(Pass[Graph, Graph]):
             raise _refusal(op, f"they take {x.shape[0]} tokens, and the loss has {targets.numel}")
         experts = up.shape[0]
         logits, is_sigmoid = _router(b, op)
-        batch = b.declare("batch", "targets", type=targets)
+        batch = b.declare("batch", "targets", type=targets, name="targets")
         counts = b("count_choices", chosen, batch, experts)
         counts.name = "choices"
         options = {"weight": self.weight, **({"sigmoid": True} if is_sigmoid else {})}

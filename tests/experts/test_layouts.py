@@ -33,7 +33,7 @@ def test_an_expert_without_tokens_stays_as_it_was(tmp_path, out):
     case = mixture_case(tmp_path, "glm4_moe")
     case.module.model.layers[0].mlp.gate.e_score_correction_bias[1] = -10
     case.module.save_pretrained(tmp_path / "hf")
-    case.check(out, BALANCED)
+    case.check(out, BALANCED, "debug.detect_nan=true")
     name = "model.layers.0.mlp.experts.down_proj"
     moved = read_outcome(out).weights[name] != case.module.get_parameter(name)
     assert moved.flatten(1).any(1).tolist() == [True, False, True, True]
