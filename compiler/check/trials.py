@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwright.compiler.check.measure import Trial, Values
 from shardwright.compiler.check.plain import Batch, Plain
-from shardwright.compiler.check.rounding import Rounding
+from shardwright.compiler.check.rounding import Rounding, RunnersUp
 from shardwright.ir.torch_internals import TorchDispatchMode
 
 NUDGE = 1e-5
@@ -33,7 +33,8 @@ def rounding_trials(
     """
     if dtype != torch.float32:
         run = partial(_run_rounded, plain, batch, dtype, loss_scale)
-        return [Trial(partial(run, n), HALF_MARGIN, finds_zeros=True) for n in range(HALF_DRAWS)]
+        draws = (Trial(partial(run, n), HALF_MARGIN, finds_zeros=True) for n in range(HALF_DRAWS))
+        return [*draws, Trial(partial(plain.run, batch, RunnersUp(dtype)), NUDGE_MARGIN)]
     return [
         Trial(partial(_run_in_fp64, plain, batch), FP64_MARGIN, finds_zeros=True),
         *(Trial(partial(_run_nudged, plain, batch, sign), NUDGE_MARGIN) for sign in (1, -1)),
@@ -52,7 +53,9 @@ def _run_rounded(
         return weight * (1 + torch.finfo(dtype).eps * noise)
 
     with _changed(floating, move):
-        return plain.run(batch, Rounding(dtype, loss_scale, floating.values()))
+        return plain.run(
+            batch, Rounding(dtype, loss_scale, floating.values(), scalars=draw % 2 == 0)
+        )
 
 
 def _run_in_fp64(plain: Plain, batch: Batch) -> Values:
