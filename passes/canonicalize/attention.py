@@ -16,7 +16,8 @@ def canonical_attention(b: Builder, op: Op, fuse: bool, trainable: Container[str
         return None
     q, k, v, mask, dropout, causal = op.args
     scale = op.kwargs.get("scale", 1 / math.sqrt(q.shape[-1]))
-    fits = q.ndim == 4 and k.shape == v.shape and q.shape[0] == k.shape[0]
+    spare = k.shape[-1] - v.shape[-1]
+    fits = q.ndim == 4 and k.shape[:-1] == v.shape[:-1] and q.shape[0] == k.shape[0] and spare >= 0
     # Fused kernels give no gradient for the mask.
     fits = fits and (mask is None or not depends_on(mask, b.producers, trainable))
     if mask is not None:
@@ -31,7 +32,10 @@ def canonical_attention(b: Builder, op: Op, fuse: bool, trainable: Container[str
         return b("matmul", weights, for_each_query(v))
     if mask is not None:
         mask = reshape(b, mask, (*[1] * (4 - mask.ndim), *mask.shape))
-    return b("attention", q, k, v, mask, causal=causal, dropout=dropout, scale=scale)
+    # The kernels take one head size. Latent attention has narrower values than keys.
+    values = b("constant_pad_nd", v, (0, spare), 0) if spare else v
+    mixed = b("attention", q, k, values, mask, causal=causal, dropout=dropout, scale=scale)
+    return b("slice", mixed, 3, 0, v.shape[-1], 1) if spare else mixed
 
 
 def _additive(b: Builder, allowed: Value, dtype: torch.dtype) -> Value:

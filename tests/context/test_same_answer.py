@@ -1,10 +1,11 @@
 """With the sequence split over cp, a program equals the plain model."""
 
 import pytest
+from transformers import DeepseekV3Config
 
 from shardwright.compiler.check.dry import dry_run
 from shardwright.ir import context
-from tests.support.oracle import MASKED
+from tests.support.oracle import MASKED, VOCAB, hugging_face_case
 from tests.support.thorough import thorough
 
 SHORT = "train.steps=2 train.global_batch=4"
@@ -38,6 +39,15 @@ def test_a_layout_matches_and_communicates_as_planned(family, out, name, layout,
 )
 def test_masked_documents_and_targets_match(packed, out, name, layout):
     assert ways(packed(name).check(out, MASKED, layout)) == GATHER
+
+
+@pytest.mark.parametrize(("layout", "way"), [("cp=2 tp=2", HEADS), thorough("cp=3", RING)])
+def test_values_narrower_than_their_keys_take_the_fused_kernel(tmp_path, out, layout, way):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "v_head_dim": 6}
+    latent = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4}
+    sizes = {"vocab_size": VOCAB, "hidden_size": 16, "intermediate_size": 24}
+    config = DeepseekV3Config(**sizes, **heads, **latent, num_hidden_layers=2)
+    assert ways(hugging_face_case(tmp_path, config).check(out, SHORT, layout)) == way
 
 
 def test_check_puts_the_positions_together(family, out, checked):
