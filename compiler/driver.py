@@ -117,6 +117,7 @@ def compile_config(loaded: LoadedConfig, *, force: bool = False) -> CompiledProg
             ),
         }
         write_output(out, files, force=force)
+    model = replace(model, warnings=model.warnings + objective.warnings)
     return CompiledProgram(out, config, model, data, lowered, manifest, plan, tuning)
 
 

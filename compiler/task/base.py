@@ -27,6 +27,7 @@ class Objective:
     """Computes a micro-batch's weight on the host. None counts its targets."""
     prepared: Mapping[str, Any] = field(default_factory=dict)
     """What the program's data must know, for `data.prepared` in its settings."""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

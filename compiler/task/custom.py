@@ -43,12 +43,16 @@ class CustomTask(Task):
         return (loss,) if weight is None else (loss, weight)
 
     def objective(self, traced: Graph, model: Model) -> Objective:
-        graph, weight = weighed(traced, model.buffer_values)
+        graph, weight, warnings = weighed(traced, model.buffer_values)
         body = graph.block_of(graph.calls[0]).forward
         read = {op.args[0] for op in body.ops if op.kind == "batch"}
         unread = [name for name in self.fields if name not in read]
         prepared = {"sample": self.form, "unread": unread, "tables": indexed_tables(body)}
-        return Objective(graph, 0, weight, prepared)
+        read |= {op.args[0] for op in weight.ops if op.kind == "batch"}
+        warnings += (
+            f"the loss does not depend on the items' `{n}`" for n in unread if n not in read
+        )
+        return Objective(graph, 0, weight, prepared, tuple(warnings))
 
     def weight(self, batch: Fields) -> float:
         return float(batch[WEIGHT])
@@ -127,10 +131,13 @@ def _loss_and_weight(output: Any) -> tuple[Tensor, Tensor | None]:
         loss = weight = None
     if loss is None:
         is_hugging_face = hasattr(output, "to_tuple")
+        help = (
+            "give the dataset's items `labels`, and model.config.architectures a class with a head"
+        )
         raise UserError(
             f"there is no loss in the `{type(output).__name__}` that the model returns",
             key="model",
-            help="give the dataset's items `labels`" if is_hugging_face else _RETURNS,
+            help=help if is_hugging_face else _RETURNS,
         )
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()):
         raise UserError(

@@ -4,7 +4,7 @@ A backward starts before the step's other micro-batches have run, and its scale 
 of all their weights. So the weight is cut out of the trace, and the host computes it beforehand.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -39,14 +39,18 @@ _GUARDING = frozenset({"to", "reshape", "clamp", "clamp_min", "clip", "add"})
 """With a number for their other operand, these keep a count from being 0."""
 
 
-def weighed(traced: Graph, buffers: Mapping[str, Tensor]) -> tuple[Graph, Region]:
-    """`traced` returns the mean and maybe its weight. `buffers` has their values."""
+def weighed(traced: Graph, buffers: Mapping[str, Tensor]) -> tuple[Graph, Region, list[str]]:
+    """`traced` returns the mean and maybe its weight. `buffers` has their values.
+
+    Returns the graph of the sum, the weight's operators, and any warnings.
+    """
     (block,) = traced.blocks.values()
     body = prune(rewrite(block.forward, _spell_out))
     known = dataflow.derived_from(body, lambda op: op.kind == "batch" or op.args[0] in buffers)
     mean, *given = body.outputs
     _refuse_a_sum(_behind(mean, body.producers(), frozenset({"to", "reshape"})))
     weight = given[0] if given else _divisor(mean, body.producers(), known)
+    warnings = [] if weight else list(_doubts(body, known))
     if weight is None:
         b = Builder()
         samples = next((op.result.shape[0] for op in body.ops if op.kind == "batch"), 1)
@@ -57,11 +61,29 @@ def weighed(traced: Graph, buffers: Mapping[str, Tensor]) -> tuple[Graph, Region
     may_be_empty = any(op.kind == "batch" for op in ahead.ops)
     counts = known - dataflow.static_values(body) if may_be_empty else set()
     summed = _summed(replace(body, outputs=(mean,)), counts)
-    return replace(traced, blocks={block.name: Block(block.name, {"forward": summed})}), ahead
+    graph = replace(traced, blocks={block.name: Block(block.name, {"forward": summed})})
+    return graph, ahead, warnings
+
+
+def _doubts(body: Region, known: set[Value]) -> Iterator[str]:
+    """Signs that a loss is no mean over samples, though it is weighed as one."""
+    counts = {x for x in known - dataflow.static_values(body) if x.type.numel == 1}
+    last = _behind(body.outputs[0], body.producers(), _SCALING - {"div"})
+    divisions = [op for op in body.ops if op.kind == "div" and op.operands[-1] in counts]
+    if divisions or last.kind == "sum" or _reduces_by_sum(last):
+        op, does = (divisions[0], "divides by a count") if divisions else (last, "is a sum")
+        yield (
+            f"the loss {does} at {op.origin.file}:{op.origin.line}, but is weighed as a mean over "
+            "samples, so training may depend on train.micro_batch; return `mean, weight`"
+        )
+
+
+def _reduces_by_sum(op: Op) -> bool:
+    return op.kind in _REDUCTION_AT and op.args[_REDUCTION_AT[op.kind]] == _SUM
 
 
 def _refuse_a_sum(op: Op) -> None:
-    if op.kind in _REDUCTION_AT and op.args[_REDUCTION_AT[op.kind]] == _SUM:
+    if _reduces_by_sum(op):
         raise UserError(
             "the model's loss is a sum, so training would depend on the size of a micro-batch",
             at=source_of(op),
@@ -171,6 +193,7 @@ def _refuse_unknown(op: Op, region: Region, buffers: Mapping[str, Tensor]) -> No
         f"the weight of the model's loss depends on {cause}",
         at=source_of(region.ops[-1]),
         key="model",
-        note="the weights of all of a step's micro-batches are added up before any of them runs",
+        note="the second thing that the model returns is taken for the weight\n"
+        "the weights of all of a step's micro-batches are added up before any of them runs",
         help="compute it from the batch alone; draw a random mask in the dataset",
     )

@@ -23,6 +23,9 @@ _FILLS = {
     "clamp", "clamp_min", "clamp_max", "clip",
 }  # fmt: skip
 
+_OF_ONE_DTYPE = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv2d", "conv3d"}
+"""Their kernels refuse factors of two dtypes, which a run on meta tensors lets pass."""
+
 
 def reconcile(recorder: Recorder, overload: Overload, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """The arguments of a call, in dtypes that the operator accepts on every device."""
@@ -41,6 +44,14 @@ def reconcile(recorder: Recorder, overload: Overload, args: Any, kwargs: Any) ->
         return recorder.call(aten.to.dtype, x, target) if is_castable else x
 
     return map_tensors((args, kwargs), cast)
+
+
+def refuse_unlike_factors(recorder: Recorder, overload: Overload, args: Any) -> None:
+    if (kind := kind_of(overload)) in _OF_ONE_DTYPE and args[0].dtype != args[1].dtype:
+        recorder.builder.refuse(
+            f"`{kind}` is given both {args[0].dtype} and {args[1].dtype}",
+            help="cast its input with `.float()`, in the model or the dataset",
+        )
 
 
 def _common_dtype(recorder: Recorder, kind: str, dtypes: set[torch.dtype]) -> torch.dtype | None:

@@ -47,6 +47,7 @@ def handle(recorder: Recorder, overload: Overload, args: Any, kwargs: Any) -> An
 
 def _record(recorder: Recorder, overload: Overload, args: Any, kwargs: Any) -> Any:
     args, kwargs = mixed.reconcile(recorder, overload, args, kwargs)
+    mixed.refuse_unlike_factors(recorder, overload, args)
     if rule := _RULES.get(overload):
         return rule(recorder, *args, **kwargs)
     return recorder.call(overload, *args, **kwargs)

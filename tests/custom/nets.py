@@ -100,6 +100,18 @@ class Classifier(nn.Module):
     def summed(self, logits, batch):
         return F.cross_entropy(logits, batch["label"], reduction="sum"), len(logits)
 
+    def half_summed(self, logits, batch):
+        return 0.5 * logits.square().sum()
+
+    def penalised(self, logits, batch):
+        return (logits[:, 0] * batch["label"]).sum() / batch["label"].sum() + logits.square().mean()
+
+    def unlabelled(self, logits, batch):
+        return logits.square().mean()
+
+    def in_fp64(self, logits, batch):
+        return (batch["image"].double().flatten(1)[:, :2] @ logits).mean()
+
     def nothing(self, logits, batch):
         return {"logits": logits}
 

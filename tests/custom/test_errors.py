@@ -71,6 +71,7 @@ def test_a_negative_weight_stops_the_run(out):
         ("only_logits", r"loss is a torch.float32 tensor of shape \[2, 5\]"),
         ("with_logits", r"weight of the model's loss is a torch.float32 tensor of shape \[2, 5\]"),
         ("summed", "the model's loss is a sum"),
+        ("in_fp64", "is given both torch.float64 and torch.float32"),
         ("nothing", "there is no loss in the `dict`"),
         ("by_confidence", "depends on the parameter"),
         ("by_chance", "depends on random numbers"),
@@ -81,6 +82,20 @@ def test_a_negative_weight_stops_the_run(out):
 def test_a_bad_forward_is_refused(returns, cause, out):
     with pytest.raises(UserError, match=cause):
         compile_custom(out, returns=returns)
+
+
+@pytest.mark.parametrize(
+    ("returns", "doubts"),
+    [
+        ("by_debt", []),
+        ("penalised", ["divides by a count"]),
+        ("unlabelled", ["does not depend on the items' `label`"]),
+        ("half_summed", ["is a sum", "does not depend on the items' `label`"]),
+    ],
+)
+def test_a_doubtful_loss_is_warned_of(returns, doubts, out):
+    warnings = compile_custom(out, returns=returns).model.warnings
+    assert all(doubt in warning for doubt, warning in zip(doubts, warnings, strict=True))
 
 
 def test_items_that_the_forward_cannot_take_are_refused(out):
