@@ -128,18 +128,7 @@ class State:
 
     def take_weights(self, checkpoint: CheckpointReader) -> None:
         """Start from a checkpoint's weights, and nothing else of it. It may lack adapters."""
-        adapters = adapters_in(self.model.entries)
-        self._check_model(checkpoint, optional=adapters)
-        for name in sorted(adapters.intersection(checkpoint.weights)):
-            entries = checkpoint.record["weights"][name], self.model.entries[name]
-            before, now = (entry["adapts"]["scale"] for entry in entries)
-            if before != now:
-                raise UsageError(
-                    f"the adapters of {checkpoint.path.name} are scaled by {before:g}, not {now:g}",
-                    at="model.lora.alpha",
-                    note="with another alpha, the run would start from another model",
-                    help="keep its alpha, or merge it with `shardwright export` for model.weights",
-                )
+        self._check_model(checkpoint, optional=adapters_in(self.model.entries))
         self.note_other_base()
         checkpoint.read_into(piece for piece in self.pieces() if piece.name in checkpoint.weights)
 
@@ -160,13 +149,26 @@ class State:
                     f"and {ours.get(name, 'missing')} here",
                     help=self._way_out(checkpoint, name),
                 )
+        for name in sorted(adapters_in(self.model.entries).intersection(checkpoint.weights)):
+            entries = checkpoint.record["weights"][name], self.model.entries[name]
+            before, now = (entry["adapts"]["scale"] for entry in entries)
+            if before != now:
+                raise UsageError(
+                    f"the adapters of {checkpoint.path.name} are scaled by {before:g}, not {now:g}",
+                    at="model.lora.alpha",
+                    note="with another alpha, the run would go on with another model",
+                    help="keep its alpha, or merge it with `shardwright export` for model.weights",
+                )
 
     def _way_out(self, checkpoint: CheckpointReader, differing: str) -> str:
         if differing in adapters_in(checkpoint.record["weights"]):
             return "keep its `model.lora`, or merge it with `shardwright export` for model.weights"
         if differing in adapters_in(self.model.entries):
             return "to add adapters to it, name it in checkpoint.init_from, with another --run-dir"
-        return "name a checkpoint of this model, or start afresh with another --run-dir"
+        return (
+            "name a checkpoint of this model, or start afresh with another --run-dir\n"
+            "to give a model another head, export it and name that folder in model.hf"
+        )
 
 
 def _moment_name(kind: str, parameter: str) -> str:

@@ -16,15 +16,16 @@ class AdaptedWeights:
         self._reader, entries = reader, reader.record["weights"]
         self._layers = adapted_layers(entries) if merging else {}
         adapters = adapters_in(entries)
-        self._sources: dict[str, str] = {}
-        """For each tensor to write, the stored one that it comes from."""
-        self.unties = False
+        names = {n: [n, *entry["aliases"]] for n, entry in entries.items() if n not in adapters}
+        self.unties = any(len(set(map(self._layers.get, tied))) > 1 for tied in names.values())
         """Whether tied weights part, because an adapter changes only one of them."""
-        for name in (name for name in entries if name not in adapters):
-            names = [name, *entries[name]["aliases"]]
-            differ = len({self._layers.get(each) for each in names}) > 1
-            self._sources |= dict.fromkeys(names if differ else [name], name)
-            self.unties |= differ
+        # transformers has one switch for all ties, so the others part too.
+        self._sources = {
+            name: first
+            for first, tied in names.items()
+            for name in (tied if self.unties else [first])
+        }
+        """For each tensor to write, the stored one that it comes from."""
 
     def stored(self) -> dict[str, Any]:
         """For each tensor to write, its `.size` and `.properties.dtype`."""

@@ -11,6 +11,9 @@ from shardwright.compiler.export.merging import adapted_layers
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PEFT_TASKS = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
+_OF_THE_HEAD = tuple(
+    f"model.config.{key}" for key in ("architectures", "num_labels", "id2label", "label2id")
+)
 
 
 def peft_tensors(reader: CheckpointReader) -> dict[str, Tensor]:
@@ -59,7 +62,9 @@ def _base_model(reader: CheckpointReader) -> str | None:
     is_changed = (
         not settings["model.pretrained"]
         or settings["model.weights"]
-        or any(key.startswith("model.config.") for key in settings)
+        or any(
+            key.startswith("model.config.") and not key.startswith(_OF_THE_HEAD) for key in settings
+        )
         or reader.record["extra"].get("has_other_base")
     )
     return None if is_changed else settings["model.hf"]

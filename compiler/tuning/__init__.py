@@ -3,13 +3,13 @@
 Both change the module before it is traced, so the passes see only parameters and their roles.
 """
 
-from collections.abc import Container
+from collections.abc import Sequence
 from dataclasses import replace
 
 from shardwright.backends.runtime.adapters import NEW_HEAD
 from shardwright.compiler.config import LoadedConfig
 from shardwright.compiler.models import Model, load_model
-from shardwright.compiler.tuning.adapters import add_adapters
+from shardwright.compiler.tuning.adapters import TARGETS, add_adapters
 from shardwright.compiler.tuning.selection import Tuning, frozen_names, target_paths
 from shardwright.compiler.tuning.statements import resolve_tuning
 from shardwright.ir.diagnostics import UserError
@@ -30,8 +30,8 @@ def tune(model: Model, tuning: Tuning) -> Model:
     module = model.module
     if tuning.lora:
         module.requires_grad_(False)
-        targets = target_paths(module, tuning.lora.targets)
-        model = _training_new_head(add_adapters(model, targets, tuning.lora), targets)
+        targets = _pretrained(target_paths(module, tuning.lora.targets), model)
+        model = _training_new_head(add_adapters(model, targets, tuning.lora))
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for name in frozen_names(parameters, tuning.freeze):
         parameters[name].requires_grad_(False)
@@ -47,10 +47,22 @@ def tune(model: Model, tuning: Tuning) -> Model:
     return model
 
 
-def _training_new_head(model: Model, adapted: Container[str]) -> Model:
+def _pretrained(targets: Sequence[str], model: Model) -> list[str]:
+    """An adapter on a fresh layer would be of no use without that layer's random weights."""
+    fresh = {name.rpartition(".")[0] for name in model.new_head}
+    if kept := [path for path in targets if path not in fresh]:
+        return kept
+    raise UserError(
+        "every target of the adapters starts fresh",
+        key=TARGETS,
+        note=f"a fresh layer, such as `{targets[0]}`, is trained whole",
+        help="name pretrained layers too, or train the head alone with `model.freeze`",
+    )
+
+
+def _training_new_head(model: Model) -> Model:
     """Frozen, a head that starts fresh would stay random."""
-    names = [name for name in model.new_head if name.rpartition(".")[0] not in adapted]
-    for name in names:
+    for name in model.new_head:
         model.module.get_parameter(name).requires_grad_(True)
-    marked = {name: model.entries[name] | {NEW_HEAD: True} for name in names}
+    marked = {name: model.entries[name] | {NEW_HEAD: True} for name in model.new_head}
     return replace(model, entries=model.entries | marked)

@@ -22,8 +22,8 @@ from shardwright.ir import paths
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.graph import Graph
 
-_KEY = "model.lora.targets"
-_LEAVE_OUT = f"name the other layers in `{_KEY}`"
+TARGETS = "model.lora.targets"
+_LEAVE_OUT = f"name the other layers in `{TARGETS}`"
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -88,7 +88,7 @@ def _weight_of(layer: nn.Module, path: str) -> Tensor:
         reason = f"`{type(layer).__name__}` computes something else than `x @ weight.T + bias`"
     else:
         return weight
-    raise UserError(f"`{path}` cannot have an adapter", key=_KEY, note=reason, help=_LEAVE_OUT)
+    raise UserError(f"`{path}` cannot have an adapter", key=TARGETS, note=reason, help=_LEAVE_OUT)
 
 
 def _is_plain_product(layer: nn.Module) -> bool:
@@ -120,7 +120,7 @@ def check_adapters(traced: Graph, model: Model) -> None:
             if not (is_inside and readers.get(adapter)):
                 raise UserError(
                     f"the model uses `{weight}` without calling its layer",
-                    key=_KEY,
+                    key=TARGETS,
                     note=f"an adapter would be left out at {origin.file}:{origin.line}",
                     help=_LEAVE_OUT,
                 )

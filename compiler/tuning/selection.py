@@ -11,11 +11,11 @@ from torch import nn
 
 from shardwright.compiler.config.schema.model import LoraConfig
 from shardwright.compiler.trace.experts import expert_modules
-from shardwright.compiler.tuning.adapters import is_linear
+from shardwright.compiler.tuning.adapters import TARGETS, is_linear
 from shardwright.ir import paths
 from shardwright.ir.diagnostics import UserError
 
-TARGETS, FREEZE = "model.lora.targets", "model.freeze"
+FREEZE = "model.freeze"
 
 
 @dataclass(frozen=True)

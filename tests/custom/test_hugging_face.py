@@ -8,6 +8,7 @@ from transformers import BertConfig, ViTConfig
 
 from shardwright.compiler import cli
 from shardwright.compiler.summary import print_summary
+from shardwright.ir.diagnostics import UserError
 from tests.custom import nets
 from tests.custom.support import CustomCase
 from tests.lora.support import logits_of, roles
@@ -78,11 +79,16 @@ def test_a_new_head_starts_fresh_and_is_exported(tmp_path, out, saved, name, fre
 
 def test_a_new_head_is_trained_beside_adapters_and_goes_with_them(tmp_path, out):
     changes = f"model.config.architectures=[{BERT}] model.config.num_labels=7 model.lora.rank=2"
-    saved_case(tmp_path, "BertForMaskedLM").compile(out, changes, "train.steps=2")
+    case = saved_case(tmp_path, "BertForMaskedLM")
+    with pytest.raises(UserError, match="every target of the adapters starts fresh"):
+        case.compile(out, changes, "model.lora.targets=[classifier]")
+    case.compile(out, changes, "model.lora.targets=[query,classifier] train.steps=2")
     assert roles(out)["classifier.weight"] == roles(out)["bert.pooler.dense.bias"] == "trainable"
     run_program(out)
     for folder, flags in (("merged", []), ("adapter", ["--adapter"])):
         assert cli.main(["export", str(out / "run"), str(tmp_path / folder), *flags]) == 0
+    described = peft.PeftConfig.from_pretrained(tmp_path / "adapter")
+    assert described.base_model_name_or_path == case.model["hf"]
     load = getattr(transformers, BERT).from_pretrained
     adapted = peft.PeftModel.from_pretrained(
         load(tmp_path / "hf", num_labels=7), tmp_path / "adapter"

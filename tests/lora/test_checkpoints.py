@@ -186,10 +186,12 @@ def test_without_adapters_the_format_is_still_the_released_one(program):
 
 
 @pytest.mark.thorough
-def test_adapters_start_another_run_only_at_their_own_scale(net, out, tmp_path):
+def test_adapters_go_on_or_start_another_run_only_at_their_own_scale(net, out, tmp_path):
     run_program(adapted(net("Stack")).compile(tmp_path / "first").out, "--stop-after", 1)
     adapted(net("Stack"), alpha=6).compile(out, f"checkpoint.init_from={tmp_path / 'first'}")
     assert "are scaled by 4, not 2" in refusal(out)
+    adapted(net("Stack"), alpha=6).compile(out)
+    assert "are scaled by 4, not 2" in refusal(out, "--run-dir", tmp_path / "first/run")
 
 
 @pytest.mark.thorough
