@@ -4,6 +4,7 @@ Exit status: 0 done, 2 the user's input is wrong, 1 anything else.
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
@@ -69,6 +70,9 @@ def _status(command: Command, prog: str, argv: Sequence[str] | None) -> int:
         return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # The reader has left, as `head` does. Python flushes again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
 
 

@@ -80,7 +80,8 @@ def canonicalizing(strategy: Strategy) -> Pass[Graph, Graph]:
 
 def folding(strategy: Strategy) -> Iterator[Pass[Graph, Graph]]:
     if muon := strategy.muon:
-        yield ChooseMatrices(steps=muon.steps, stated={**muon.by_module, **muon.by_group})
+        stated = {**muon.by_module, **muon.by_group, **dict.fromkeys(muon.vectors, False)}
+        yield ChooseMatrices(steps=muon.steps, stated=stated)
     yield Fold(cuts=strategy.cuts or ())
     if strategy.mask_documents:
         yield MaskDocuments(rules=strategy.rules)

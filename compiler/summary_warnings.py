@@ -20,6 +20,8 @@ from shardwright.passes.costs import matmul_flops
 from shardwright.passes.tensor.user_rules import find_rule
 
 _NOTABLE_SHARE = 0.05
+_TAKE_LITTLE = ("merge_cross_entropy", "count_choices")
+"""The compiler's own operators on a few numbers for each token."""
 
 
 def find_warnings(compiled: CompiledProgram) -> Iterator[str]:
@@ -98,7 +100,7 @@ def _tensor_warnings(graph: Graph, axis: str, rules: Mapping[str, str]) -> Itera
                 repeated[op] = calls * matmul_flops(op)
             if op.kind == "all_gather":
                 for user in users[op.result]:
-                    if not _is_split(user, axis) and user.kind != "merge_cross_entropy":
+                    if not _is_split(user, axis) and user.kind not in _TAKE_LITTLE:
                         gathered[_describe(user, rules)] += calls * op.result.type.nbytes
     if repeated.total() > _NOTABLE_SHARE * total:
         share, ((largest, _),) = math.floor(100 * repeated.total() / total), repeated.most_common(1)

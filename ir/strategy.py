@@ -103,6 +103,8 @@ class Muon:
     """Whether Muon steps a matrix, by its name, as statements say. A pass decides the others."""
     by_group: Mapping[str, bool] = field(default_factory=dict)
     """The same from the optimizer's groups, which win."""
+    vectors: frozenset[str] = frozenset()
+    """Stacks of biases, which only have the shape of a matrix."""
 
 
 @dataclass(frozen=True, kw_only=True)

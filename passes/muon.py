@@ -52,9 +52,8 @@ def settled(muon: Muon, graph: Graph) -> Muon:
     """With the rule of every trained matrix that no group speaks of."""
     trained = (each for each in graph.parameters.values() if each.role == "trainable")
     matrices = (each for each in trained if is_matrix(each.type.global_shape))
-    decided = {
-        each.name: each.muon_steps > 0 for each in matrices if each.name not in muon.by_group
-    }
+    others = muon.vectors.union(muon.by_group)
+    decided = {each.name: each.muon_steps > 0 for each in matrices if each.name not in others}
     return replace(muon, by_module=decided)
 
 

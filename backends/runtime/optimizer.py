@@ -229,11 +229,9 @@ def parameter_rules(
     `options` are the `optimizer` settings. Raises `UsageError` for a group that matches nothing.
     """
     trained = {name: entry for name, entry in entries.items() if entry["role"] == "trainable"}
-    least_dimensions = 0 if options.get("weight_decay_on") == "all" else 2
-    decays = {
-        name: options["weight_decay"] if len(entry["shape"]) >= least_dimensions else 0.0
-        for name, entry in trained.items()
-    }
+    on_all = options.get("weight_decay_on") == "all"
+    matrices = {n for n, entry in trained.items() if entry["shape"][1:] and "vectors" not in entry}
+    decays = {n: options["weight_decay"] if on_all or n in matrices else 0.0 for n in trained}
     rules = {name: (1.0, decay) for name, decay in decays.items()}
     for group in options["groups"]:
         pattern = group["match"]

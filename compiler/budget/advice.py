@@ -97,7 +97,8 @@ def _advice(trials: Trials, settled: Strategy, reconsider: Reconsider, on_host: 
     precision = ", use train.precision=bf16" if settled.precision == "fp32" else ""
     return (
         f"recompute, ZeRO and offload go no lower than {format_size(least)} on a device; raise "
-        f"parallel.tp or parallel.pp{precision}, or lower train.micro_batch or train.seq_len"
+        f"parallel.tp or parallel.pp{precision}, or lower train.micro_batch or train.seq_len\n"
+        "parallel.cp shares out long sequences, and parallel.ep experts"
     )
 
 

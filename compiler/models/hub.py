@@ -46,7 +46,9 @@ def fetch_description(name: str) -> Path:
         with _explaining_errors(name), disable_progress_bars():
             folder = Path(snapshot_download(name, allow_patterns=["config.json", *_COMPANIONS]))
     if not (folder / "config.json").is_file():
-        raise UserError(f"`{name}` has no config.json", key="model.hf")
+        is_adapter = (folder / "adapter_config.json").is_file()
+        help = "it is an adapter: name a model that it is merged into" if is_adapter else None
+        raise UserError(f"`{name}` has no config.json", key="model.hf", help=help)
     return folder
 
 

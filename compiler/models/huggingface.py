@@ -54,7 +54,10 @@ def construct_huggingface(settings: ModelConfig, tokenizer: str | None = None) -
         key = "model.config" if settings.config else "model.hf"
         raise UserError(f"cannot construct `{model_class.__name__}`: {error}", key=key) from error
 
-    export_files = hub.read_companions(folder) | {"config.json": _exported_config(module)}
+    stated = json.loads((folder / "config.json").read_bytes()) | dict(settings.config)
+    is_untied = stated.get("tie_word_embeddings") is False
+    export_files = hub.read_companions(folder)
+    export_files["config.json"] = _exported_config(module, is_untied)
     if tokenizer:
         export_files = _with_tokenizer(export_files, tokenizer)
     module.config.use_cache = False
@@ -79,12 +82,21 @@ def construct_huggingface(settings: ModelConfig, tokenizer: str | None = None) -
         weights=folder if needs_weights else None,
         rename=partial(_rename, module, "model.hf" if needs_weights else "model.weights"),
         head=_head_of(module) if needs_weights and settings.task not in INPUTS else frozenset(),
+        is_untied=is_untied,
         tokenizer=folder if hub.has_tokenizer(folder) else None,
         max_positions=positions if isinstance(positions, int) and positions > 0 else None,
         decoder_start=getattr(module.config, "decoder_start_token_id", None),
         export_files=export_files,
-        warnings=task_warnings(config, settings.task),
+        warnings=(*task_warnings(config, settings.task), *_router_warnings(settings.config)),
     )
+
+
+def _router_warnings(overrides: Mapping[str, Any]) -> list[str]:
+    return [
+        f"model.config.{key} adds nothing to a language model's loss; set train.balance_loss"
+        for key in ("router_aux_loss_coef", "output_router_logits")
+        if overrides.get(key)
+    ]
 
 
 def _head_of(module: Any) -> frozenset[str]:
@@ -182,9 +194,11 @@ def _override(
     return values
 
 
-def _exported_config(module: Any) -> bytes:
+def _exported_config(module: Any, is_untied: bool) -> bytes:
     config = copy.deepcopy(module.config)
     config.architectures = [type(module).__name__]
+    if is_untied:
+        config.tie_word_embeddings = False
     return config.to_json_string().encode()
 
 

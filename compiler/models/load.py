@@ -19,7 +19,7 @@ from shardwright.compiler.config.limits import MEMBERS
 from shardwright.compiler.config.schema import ModelConfig
 from shardwright.compiler.models.inputs import calling
 from shardwright.compiler.models.recorder import record_construction
-from shardwright.compiler.models.saved import match_weights
+from shardwright.compiler.models.saved import match_weights, untie_as_saved
 from shardwright.compiler.models.source import Constructed
 from shardwright.compiler.models.starting import compute_held_tensors, find_starting_values
 from shardwright.compiler.models.tensors import (
@@ -27,6 +27,7 @@ from shardwright.compiler.models.tensors import (
     move_to_meta,
     register_tensor_attributes,
 )
+from shardwright.compiler.trace.experts import stacked_biases
 from shardwright.ir.diagnostics import UserError
 
 # In a program, and in its runs: the files that an export needs, and the list of them.
@@ -55,7 +56,10 @@ class Model:
     buffer_values: dict[str, torch.Tensor]
     """The real values of its buffers, under each of their names."""
     entries: dict[str, dict[str, Any]]
-    """For each parameter and buffer, under its first name: `aliases`, `persistent` and `init`."""
+    """For each parameter and buffer, under its first name: `aliases`, `persistent` and `init`.
+
+    `vectors` marks a stack of biases, which is no matrix to the optimizer.
+    """
     files: dict[str, bytes]
     """To be written into the program's folder."""
     unseeded: list[str]
@@ -74,11 +78,14 @@ def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) 
         built = _construct(config, folder, tokenizer)
     module = built.module
     register_tensor_attributes(module)
+    weights = config.weights or built.weights
+    setting = "model.weights" if config.weights else "model.hf"
+    if weights and built.is_untied:
+        untie_as_saved(module, Path(weights), setting, built.rename)
     tensors = list_tensors(module)
 
     saved = None
-    if weights := config.weights or built.weights:
-        setting = "model.weights" if config.weights else "model.hf"
+    if weights:
         saved = match_weights(
             Path(weights), tensors, setting=setting, rename=built.rename, head=built.head
         )
@@ -87,6 +94,7 @@ def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) 
     move_to_meta(module, tensors)
     module.train()
 
+    biases = stacked_biases(module)
     forward = built.forward if config.hf else calling(built.forward, module, config.task)
     return Model(
         name=built.name,
@@ -109,6 +117,7 @@ def load_model(config: ModelConfig, folder: Path, tokenizer: str | None = None) 
                 "aliases": named.aliases,
                 "persistent": named.persistent,
                 "init": starting.inits[named.name],
+                **({"vectors": True} if named.name in biases else {}),
             }
             for named in tensors
         },

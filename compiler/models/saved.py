@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from shardwright.backends.runtime.errors import UsageError
 from shardwright.backends.runtime.weight_files import WeightFiles
-from shardwright.compiler.models.tensors import NamedTensor
+from shardwright.compiler.models.tensors import NamedTensor, list_tensors
 from shardwright.ir.diagnostics import UserError, nearest
 
 _COMPARED_AT_ONCE = 2**22  # elements
+Rename = Callable[[Iterable[str]], dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ def match_weights(
     tensors: list[NamedTensor],
     *,
     setting: str,
-    rename: Callable[[Iterable[str]], dict[str, str]] | None = None,
+    rename: Rename | None = None,
     head: Container[str] = (),
 ) -> SavedWeights:
     """Finds every parameter in `path`, which the config key `setting` led to.
@@ -38,11 +40,7 @@ def match_weights(
     `rename` maps names in the model to keys in the files, and drops keys of no use. Without it,
     each key must be a name in the model. The parameters of `head` may be absent or of other sizes.
     """
-    try:
-        files = WeightFiles(path)
-    except UsageError as error:
-        raise UserError(error.message, key=setting, note=error.note, help=error.help) from None
-    key_of = rename(files.tensors) if rename else {key: key for key in files.tensors}
+    files, key_of = _open(path, setting, rename)
     known = {name for named in tensors for name in named.names}
     unused = [key for name, key in key_of.items() if name not in known]
 
@@ -71,6 +69,28 @@ def match_weights(
             help="use the weights of this model, at these sizes",
         )
     return SavedWeights(files, keys)
+
+
+def untie_as_saved(module: nn.Module, path: Path, setting: str, rename: Rename | None) -> None:
+    """Gives a parameter of its own to each name of a tied one whose saved values are others."""
+    files, key_of = _open(path, setting, rename)
+    for named in (each for each in list_tensors(module) if each.aliases and not each.is_buffer):
+        saved = [n for n in named.names if n in key_of and _fits(files, key_of[n], named)]
+        shape = tuple(named.tensor.shape)
+        for name in saved[1:]:
+            if not _are_equal(files, key_of[saved[0]], key_of[name], shape):
+                owner, _, attribute = name.rpartition(".")
+                own = nn.Parameter(torch.empty(shape, device="meta"), named.tensor.requires_grad)
+                setattr(module.get_submodule(owner), attribute, own)
+
+
+def _open(path: Path, setting: str, rename: Rename | None) -> tuple[WeightFiles, dict[str, str]]:
+    """The files, and the key in them for each of the model's names."""
+    try:
+        files = WeightFiles(path)
+    except UsageError as error:
+        raise UserError(error.message, key=setting, note=error.note, help=error.help) from None
+    return files, rename(files.tensors) if rename else {key: key for key in files.tensors}
 
 
 def _fits(files: WeightFiles, key: str, named: NamedTensor) -> bool:

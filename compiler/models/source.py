@@ -23,6 +23,8 @@ class Constructed:
     """From the keys of a weights file, a map of the model's names to them."""
     head: frozenset[str] = frozenset()
     """The parameters that start fresh where its weights have none of their size."""
+    is_untied: bool = False
+    """Whether its config says so. T5's class ties its head all the same, until weights differ."""
     tokenizer: Path | None = None
     max_positions: int | None = None
     decoder_start: int | None = None

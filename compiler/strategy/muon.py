@@ -1,11 +1,12 @@
 """The matrices that the user gives to Muon, or keeps from it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from shardwright.compiler.config import LoadedConfig
 from shardwright.compiler.dsl.patterns import ModuleTree
 from shardwright.compiler.dsl.statements import Statements
+from shardwright.compiler.trace.experts import stacked_biases
 from shardwright.ir.diagnostics import Location, UserError
 from shardwright.ir.strategy import Muon
 from shardwright.passes.muon import is_matrix
@@ -36,7 +37,8 @@ def resolve_muon(
             )
         return None
 
-    matrices = _matrices(tree) if updates or groups else {}
+    vectors = frozenset(stacked_biases(tree.modules[""]))
+    matrices = _matrices(tree, vectors) if updates or groups else {}
     by_module: dict[str, bool] = {}
     by_group: dict[str, bool] = {}
     for rule, pattern in updates:
@@ -46,17 +48,17 @@ def resolve_muon(
     for group, at in groups:
         named = (name for alias, name in matrices.items() if fnmatchcase(alias, group.match))
         by_group |= _given(group.rule, named, group.match, at)
-    return Muon(optimizer.ns_steps, by_module, by_group)
+    return Muon(optimizer.ns_steps, by_module, by_group, vectors)
 
 
-def _matrices(tree: ModuleTree) -> dict[str, str]:
+def _matrices(tree: ModuleTree, vectors: Container[str]) -> dict[str, str]:
     """From each name of a trained matrix to its first."""
     model = tree.modules[""]
     firsts = {parameter: name for name, parameter in model.named_parameters()}
     return {
         alias: firsts[parameter]
         for alias, parameter in model.named_parameters(remove_duplicate=False)
-        if parameter.requires_grad and is_matrix(parameter.shape)
+        if parameter.requires_grad and is_matrix(parameter.shape) and alias not in vectors
     }
 
 

@@ -31,6 +31,22 @@ def expert_modules(root: nn.Module) -> list[Any]:
     return [each for each in root.modules() if all(hasattr(each, name) for name in _INTERFACE)]
 
 
+def stack_names(module: Any) -> list[str]:
+    """The first matrices and the second, and then the biases of each if there are any."""
+    matrices = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    return [*matrices, *(f"{name}_bias" for name in matrices if module.has_bias)]
+
+
+def stacked_biases(root: nn.Module) -> set[str]:
+    """The parameters that have a matrix's shape, but hold a vector for each expert."""
+    biases = {getattr(m, name) for m in expert_modules(root) for name in stack_names(m)[2:]}
+    return {name for name, parameter in root.named_parameters() if parameter in biases}
+
+
+def activation_of(module: Any) -> Any:
+    return module._apply_gate if module.has_gate else module.act_fn
+
+
 def routed_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[Tensor, ...]:
     """The tokens, the experts that each chose, and their weights, however they were passed."""
     return inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:]
@@ -51,12 +67,12 @@ def _record(recorder: Recorder, module: Any, *args: Any, **kwargs: Any) -> Tenso
     x, chosen, weights = routed_arguments(module, args, kwargs)
     if getattr(module, "has_post_expert_norm", False):
         builder.refuse("each expert's result passes through a norm", help=_OTHER_WAY)
-    name = "gate_up_proj" if module.has_gate else "up_proj"
-    up, down = getattr(module, name), module.down_proj
-    up_bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    up, down, *biases = (getattr(module, name) for name in stack_names(module))
+    up_bias, down_bias = biases or (None, None)
     width = up.shape[2 if module.is_transposed else 1]
-    activate = module._apply_gate if module.has_gate else module.act_fn
-    activation = _record_activation(builder, activate, TensorType((1, width), up.dtype))
+    activation = _record_activation(
+        builder, activation_of(module), TensorType((1, width), up.dtype)
+    )
 
     operands = x.to(up.dtype), chosen.long(), weights, up, down, up_bias
     nodes = [None if operand is None else recorder.adopt(operand).node for operand in operands]
@@ -66,8 +82,8 @@ def _record(recorder: Recorder, module: Any, *args: Any, **kwargs: Any) -> Tenso
     node = builder.add(experts, nodes, options, TensorType(shape, up.dtype))
     node.meta.update(activation=activation, name="mixed")
     result: Tensor = Traced.of(builder, node if torch.is_grad_enabled() else builder.detach(node))
-    if module.has_bias:
-        result = result + _mixed_biases(module.down_proj_bias, chosen, weights)
+    if down_bias is not None:
+        result = result + _mixed_biases(down_bias, chosen, weights)
     return result.to(x.dtype)
 
 

@@ -114,7 +114,8 @@ def require_known_shape(builder: Builder, what: str, operand: Traced) -> None:
         builder.refuse(
             f"the shape of {what} depends on {reason}",
             note="every shape must be known when compiling",
-            help="keep the full shape and mask it, with `torch.where` or `masked_fill`",
+            help="keep the full shape and mask it, with `torch.where` or `masked_fill`\n"
+            "for a loop over experts, give its module the whole interface of docs/experts.md",
         )
 
 

@@ -131,9 +131,10 @@ class Constants(Parts):
 
 def check_length(length: int, ranks: int) -> None:
     if length % ranks or length < 2 * ranks:
+        fault = "does not divide among" if length % ranks else "is too short for"
         longer = max(2, -(-length // ranks)) * ranks
         raise UserError(
-            f"a sequence of {length} positions does not divide among cp={ranks} ranks",
+            f"a sequence of {length} positions {fault} cp={ranks} ranks",
             key="parallel.cp",
             note="all ranks hold equally many positions, and at least two",
             help=f"make train.seq_len a multiple of {ranks}, such as {longer}",

@@ -26,7 +26,8 @@ def test_mixtral_matches_with_three_axes_and_its_export_opens(tmp_path, out):
 
 
 def test_biases_interleaved_halves_and_a_padded_width(tmp_path, out):
-    assert_experts_are_split(mixture_case(tmp_path, "gpt_oss").check(out, "tp=2 recompute=full"))
+    settings = "tp=2 recompute=full optimizer.weight_decay=0.5"
+    assert_experts_are_split(mixture_case(tmp_path, "gpt_oss").check(out, settings))
 
 
 def test_an_expert_without_tokens_stays_as_it_was(tmp_path, out):

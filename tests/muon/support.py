@@ -9,7 +9,7 @@ import torch
 
 from shardwright.compiler.check.measure import assemble
 from shardwright.compiler.check.messages import Piece
-from tests.support.oracle import Outcome, assert_same, read_outcome
+from tests.support.oracle import Outcome, assert_same, is_matrix, read_outcome
 from tests.support.ranks import run_program
 
 MUON = "optimizer.name=muon optimizer.lr=0.02 optimizer.weight_decay=0.1"
@@ -56,7 +56,7 @@ class Replay:
         keys = "momentum", "nesterov", "ns_steps", "ns_coefficients", "adjust_lr_fn"
         matrices = [part for name in self.by_muon for part in self.parts[name]]
         rest = [
-            {"params": parts, "weight_decay": decay * (parts[0].ndim > 1)}
+            {"params": parts, "weight_decay": decay * is_matrix(name, parts[0])}
             for name, parts in self.parts.items()
             if name not in self.by_muon
         ]

@@ -11,6 +11,7 @@ from shardwright.backends.runtime.settings import read_settings
 from shardwright.compiler import compile_program
 from shardwright.ir.diagnostics import UserError
 from shardwright.ir.text import format_ir, parse_ir
+from tests.experts.support import mixture_case
 
 MISNAMED = {"module": {"_target_": f"{__name__}.Misnamed"}}
 
@@ -89,3 +90,13 @@ def test_a_recorded_config_gets_muons_momentum_when_it_turns_to_muon(out, tmp_pa
     compile_program("demo", [f"out={out}"])
     again = compile_program(out / "config.yaml", ["optimizer.name=muon", f"out={tmp_path / 'b'}"])
     assert again.config.optimizer.momentum == 0.95
+
+
+@pytest.mark.thorough
+def test_the_stacked_biases_of_experts_are_no_matrices(tmp_path, out):
+    everything = "optimizer.groups=[{match:'*.experts.*',rule:muon}]"
+    case = mixture_case(tmp_path, "gpt_oss")
+    for groups in ("", everything):
+        stepped = chosen(case.compile(out, "optimizer.name=muon", groups))
+        of_experts = {name.rpartition(".")[2] for name in stepped if ".experts." in name}
+        assert of_experts == {"gate_up_proj", "down_proj"}

@@ -181,12 +181,17 @@ def train_plainly(module, tokens, config, counted=None):
     return train_on(module, config, targets, predict)
 
 
+def is_matrix(name, parameter):
+    """The biases of a layer's experts are stacked, and vectors all the same."""
+    return parameter.ndim >= 2 and not name.endswith("_proj_bias")
+
+
 def train_on(module, config, targets_by_step, predict):
     """`predict(module, step)` gives a row of logits for each of a step's targets."""
     module, train, options = copy.deepcopy(module).train(), config.train, config.optimizer
     groups = [
         {
-            "params": [p for p in module.parameters() if (p.ndim >= 2) == decays],
+            "params": [p for n, p in module.named_parameters() if is_matrix(n, p) == decays],
             "weight_decay": decay,
         }
         for decays, decay in ((True, options.weight_decay), (False, 0.0))

@@ -52,7 +52,7 @@ class OptimizerConfig:
     weight_decay: NonNegative = 0.0
     """Applies to the parameters that `weight_decay_on` names."""
     weight_decay_on: Literal["matrices", "all"] = "matrices"
-    """Parameters of two or more dimensions, or biases and norms too."""
+    """Parameters of two or more dimensions that are no stack of biases, or all."""
     schedule: Literal["constant", "linear", "cosine", "wsd", "inverse_sqrt"] = "constant"
     """How the rate falls after the warm-up."""
     warmup_steps: NonNegative = 0
