@@ -52,6 +52,7 @@ def _noting_syncs(syncs, kind):
         else:
             for name in ("item", "tolist"):
                 stack.enter_context(patch.object(torch.Tensor, name, _warning_first(name)))
+            stack.enter_context(patch.object(torch.Tensor, "cpu", _host_copy))
         yield
 
 
@@ -59,10 +60,19 @@ def _warning_first(name):
     method = getattr(torch.Tensor, name)
 
     def read(tensor):
-        warnings.warn(SYNC_WARNING, stacklevel=2)
+        if not hasattr(tensor, "is_host_copy"):
+            warnings.warn(SYNC_WARNING, stacklevel=2)
         return method(tensor)
 
     return read
+
+
+def _host_copy(tensor):
+    """Making the copy waits for the device, and reading it does not."""
+    warnings.warn(SYNC_WARNING, stacklevel=2)
+    copy = tensor.clone()
+    copy.is_host_copy = True
+    return copy
 
 
 def peak_bytes(out, kind):
