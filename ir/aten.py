@@ -1,12 +1,13 @@
 """What the IR needs to know of PyTorch's operators: schemas, tags and result types."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from shardwright.ir.graph import DEVICE, Value, map_values
+from shardwright.ir.torch_internals import selected_overload
 from shardwright.ir.types import TensorType
 
 _DROPPED_OPTIONS = frozenset({"layout", "pin_memory", "memory_format"})
@@ -53,11 +54,28 @@ def _frozen(arg: Any) -> Any:
 
 def execute(kind: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], device: str) -> Any:
     """Call an operator whose values have been replaced by tensors."""
+    return _call(packet(kind), args, kwargs, device)
 
+
+def _call(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], device: str) -> Any:
     def place(arg: Any) -> Any:
         return torch.device(device) if arg is DEVICE else arg
 
-    return packet(kind)(*map(place, args), **{name: place(arg) for name, arg in kwargs.items()})
+    return function(*map(place, args), **{name: place(arg) for name, arg in kwargs.items()})
+
+
+def unambiguous_name(kind: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    """The kind, with the overload that these arguments select if there is a choice.
+
+    Left to choose, torch formats an error for each overload that it passes over. That prints the
+    tensor which did not fit, and so makes the host wait for a GPU.
+    """
+    schemas = (overload._schema for overload in overloads(kind))
+    if sum(not any(formal.is_out for formal in schema.arguments) for schema in schemas) < 2:
+        return kind
+    resolve = partial(selected_overload, packet(kind))
+    tensors = map_values(args, meta_tensor), map_values(dict(kwargs), meta_tensor)
+    return f"{kind}.{_call(resolve, *tensors, device='meta')}"
 
 
 def meta_tensor(value: Value) -> torch.Tensor:

@@ -44,7 +44,8 @@ def _through_torch_ops(op: Op, /, *args: Any, **kwargs: Any) -> Expr:
     # The IR has no strides, and some kernels misread a tensor that is not contiguous.
     if not (aten.is_pointwise(op.kind) or aten.may_alias(op.kind)):
         args = tuple(map(_contiguous, op.args, args))
-    return call(f"torch.ops.{op.kind}" if "." in op.kind else f"aten.{op.kind}", *args, **kwargs)
+    name = aten.unambiguous_name(op.kind, op.args, op.kwargs)
+    return call(f"torch.ops.{name}" if "." in op.kind else f"aten.{name}", *args, **kwargs)
 
 
 def _contiguous(original: Any, arg: Any) -> Any:
