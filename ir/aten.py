@@ -64,6 +64,11 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], devic
     return function(*map(place, args), **{name: place(arg) for name, arg in kwargs.items()})
 
 
+def _call_on_meta(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    tensors = map_values(args, meta_tensor), map_values(dict(kwargs), meta_tensor)
+    return _call(function, *tensors, device="meta")
+
+
 def unambiguous_name(kind: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
     """The kind, with the overload that these arguments select if there is a choice.
 
@@ -73,9 +78,7 @@ def unambiguous_name(kind: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     schemas = (overload._schema for overload in overloads(kind))
     if sum(not any(formal.is_out for formal in schema.arguments) for schema in schemas) < 2:
         return kind
-    resolve = partial(selected_overload, packet(kind))
-    tensors = map_values(args, meta_tensor), map_values(dict(kwargs), meta_tensor)
-    return f"{kind}.{_call(resolve, *tensors, device='meta')}"
+    return f"{kind}.{_call_on_meta(partial(selected_overload, packet(kind)), args, kwargs)}"
 
 
 def meta_tensor(value: Value) -> torch.Tensor:
@@ -96,8 +99,7 @@ def returns(
     call = (kind, args, tuple(kwargs.items()))
     key = repr(map_values(call, lambda value: [value.shape, value.dtype]))
     if key not in _inferred:
-        tensors = map_values(args, meta_tensor), map_values(dict(kwargs), meta_tensor)
-        results = execute(kind, *tensors, device="meta")
+        results = _call_on_meta(packet(kind), args, kwargs)
         results = results if isinstance(results, list | tuple) else [results]
         _inferred[key] = tuple(None if result is None else type_of(result) for result in results)
     return _inferred[key]
