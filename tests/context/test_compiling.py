@@ -27,9 +27,11 @@ def test_any_other_mixing_is_refused_at_its_line(way, line, out):
     assert line in refusal.value.locations[0].text
 
 
-@pytest.mark.parametrize(("length", "better"), [(13, 16), (4, 8)])
-def test_a_length_that_does_not_divide_is_refused(llama, length, better):
-    with pytest.raises(UserError, match=f"(?s)(among|too short for) cp=4 ranks.*such as {better}"):
+@pytest.mark.parametrize(
+    ("length", "cause", "better"), [(13, "among", 16), (4, "too short for", 8)]
+)
+def test_a_length_that_does_not_divide_is_refused(llama, length, cause, better):
+    with pytest.raises(UserError, match=f"(?s){cause} cp=4 ranks.*such as {better}"):
         llama(f"cp=4 train.seq_len={length}")
 
 
